@@ -1,0 +1,65 @@
+//! Where a pod's or a run's files are.
+
+use std::path::{Path, PathBuf};
+
+/// The folder that holds one pod's grant and ledger.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Folder(PathBuf);
+
+impl Folder {
+    /// Where a container sees its pod's folder.
+    pub const IN_POD: &str = "/run/gpuslice";
+
+    /// The folder at `root`.
+    pub fn at(root: impl Into<PathBuf>) -> Self {
+        Self(root.into())
+    }
+
+    /// The folder that applies to this process. A pod's always wins, so that no variable can lift
+    /// its limit; otherwise it is the one that `gpuslice run` named.
+    pub fn choose(named: Option<PathBuf>, exists: impl Fn(&Path) -> bool) -> Option<Self> {
+        let pod = Self::at(Self::IN_POD);
+        if exists(&pod.grant_dir()) {
+            return Some(pod);
+        }
+        named.filter(|root| !root.as_os_str().is_empty()).map(Self)
+    }
+
+    /// The folder itself.
+    pub fn root(&self) -> &Path {
+        &self.0
+    }
+
+    /// The read-only part. A folder is mounted, not the file, so that a rename can replace the grant.
+    pub fn grant_dir(&self) -> PathBuf {
+        self.0.join("grant")
+    }
+
+    /// The grant.
+    pub fn grant_file(&self) -> PathBuf {
+        self.grant_dir().join("grant.json")
+    }
+
+    /// The part that all of the pod's processes may write.
+    pub fn shared_dir(&self) -> PathBuf {
+        self.0.join("shared")
+    }
+
+    /// The ledger.
+    pub fn ledger_file(&self) -> PathBuf {
+        self.shared_dir().join("ledger")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pods_grant_wins_over_the_variable() {
+        let named = || Some(PathBuf::from("/elsewhere"));
+        assert_eq!(Folder::choose(named(), |_| true), Some(Folder::at("/run/gpuslice")));
+        assert_eq!(Folder::choose(named(), |_| false), Some(Folder::at("/elsewhere")));
+        assert_eq!(Folder::choose(Some(PathBuf::new()), |_| false), None);
+    }
+}

@@ -1,0 +1,165 @@
+//! The grant: which cards a pod may use, and its budget on each.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Bytes;
+
+/// The most cards that one pod or run can have.
+pub const MAX_CARDS: usize = 16;
+/// The format that this build writes, and the newest that it reads.
+const VERSION: u32 = 1;
+
+/// A card's identity, which CUDA gives as 16 bytes and NVML as `GPU-8-4-4-4-12` in hexadecimal.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct CardUuid(pub [u8; 16]);
+
+/// One card of a grant.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CardGrant {
+    /// The card.
+    pub uuid: CardUuid,
+    /// The budget on it.
+    pub bytes: Bytes,
+}
+
+/// The only source of a pod's limit. A card's place in it is that card's index in the ledger, so a
+/// replacement may change budgets but keeps the cards and their order.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Grant {
+    version: u32,
+    cards: Vec<CardGrant>,
+}
+
+/// Why a grant was refused.
+#[derive(Debug, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum GrantError {
+    #[error("it is cut short or corrupt ({0})")]
+    Malformed(#[from] serde_json::Error),
+    #[error("it has format version {0}, and this build reads version {VERSION}")]
+    Version(u32),
+    #[error("it has {0} cards, and the limit is {MAX_CARDS}")]
+    TooManyCards(usize),
+    #[error("it names the card {0} twice")]
+    RepeatedCard(CardUuid),
+    #[error("{0:?} is not a card's UUID, which `nvidia-smi -L` lists")]
+    Uuid(String),
+}
+
+impl Grant {
+    /// A grant of these cards, in this order. With none, it gives heap trimming alone.
+    pub fn new(cards: Vec<CardGrant>) -> Result<Self, GrantError> {
+        if cards.len() > MAX_CARDS {
+            return Err(GrantError::TooManyCards(cards.len()));
+        }
+        for (index, card) in cards.iter().enumerate() {
+            if cards.iter().take(index).any(|earlier| earlier.uuid == card.uuid) {
+                return Err(GrantError::RepeatedCard(card.uuid));
+            }
+        }
+        Ok(Self { version: VERSION, cards })
+    }
+
+    /// Reads a grant file. Fields that this build does not know are ignored.
+    pub fn decode(file: &[u8]) -> Result<Self, GrantError> {
+        #[derive(Deserialize)]
+        struct Versioned {
+            version: u32,
+        }
+        match serde_json::from_slice::<Versioned>(file)?.version {
+            VERSION => Self::new(serde_json::from_slice::<Self>(file)?.cards),
+            other => Err(GrantError::Version(other)),
+        }
+    }
+
+    /// The text of the grant file.
+    pub fn encode(&self) -> String {
+        serde_json::json!(self).to_string() + "\n"
+    }
+
+    /// The cards, in ledger order.
+    pub fn cards(&self) -> &[CardGrant] {
+        &self.cards
+    }
+
+    /// The ledger index of a card.
+    pub fn index_of(&self, uuid: CardUuid) -> Option<usize> {
+        self.cards.iter().position(|card| card.uuid == uuid)
+    }
+}
+
+impl FromStr for CardUuid {
+    type Err = GrantError;
+
+    fn from_str(text: &str) -> Result<Self, GrantError> {
+        let hex = text.strip_prefix("GPU-").unwrap_or_default().replace('-', "");
+        let valid = hex.len() == 32 && hex.bytes().all(|digit| digit.is_ascii_hexdigit());
+        let number = u128::from_str_radix(&hex, 16).ok().filter(|_| valid);
+        number.map(|number| Self(number.to_be_bytes())).ok_or_else(|| GrantError::Uuid(text.into()))
+    }
+}
+
+impl fmt::Display for CardUuid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("GPU")?;
+        for (index, byte) in self.0.iter().enumerate() {
+            let dash = if matches!(index, 0 | 4 | 6 | 8 | 10) { "-" } else { "" };
+            write!(f, "{dash}{byte:02x}")?;
+        }
+        Ok(())
+    }
+}
+
+impl TryFrom<String> for CardUuid {
+    type Error = GrantError;
+
+    fn try_from(text: String) -> Result<Self, GrantError> {
+        text.parse()
+    }
+}
+
+impl From<CardUuid> for String {
+    fn from(uuid: CardUuid) -> Self {
+        uuid.to_string()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const VERSION_1: &str = "{\"cards\":[{\"bytes\":4294967296,\"uuid\":\"GPU-00010203-0405-0607-0809-0a0b0c0d0e0f\"}],\"version\":1}\n";
+
+    fn card() -> CardGrant {
+        CardGrant { uuid: CardUuid(std::array::from_fn(|index| index as u8)), bytes: Bytes::mib(4096) }
+    }
+
+    #[test]
+    fn version_1_is_pinned() {
+        let grant = Grant::new(vec![card()]).unwrap();
+        assert_eq!(Grant::decode(VERSION_1.as_bytes()).unwrap(), grant);
+        let json = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
+        assert_eq!(json(&grant.encode()), json(VERSION_1));
+    }
+
+    #[test]
+    fn every_truncation_is_refused() {
+        for length in 0..VERSION_1.trim_end().len() {
+            assert!(Grant::decode(&VERSION_1.as_bytes()[..length]).is_err(), "{length}");
+        }
+    }
+
+    #[test]
+    fn a_newer_version_is_named_whatever_its_shape() {
+        assert!(matches!(Grant::decode(br#"{"version":2,"cards":7}"#), Err(GrantError::Version(2))));
+    }
+
+    #[test]
+    fn a_card_given_twice_is_refused() {
+        assert!(matches!(Grant::new(vec![card(), card()]), Err(GrantError::RepeatedCard(_))));
+    }
+}

@@ -1,0 +1,12 @@
+//! The names that users, the kubelet and the loader see.
+
+/// What every pod annotation of ours begins with.
+pub const ANNOTATION_PREFIX: &str = "gpuslice.io/";
+/// The extended resource that counts a pod's budget. The sidecar holds it.
+pub const SLICES_RESOURCE: &str = "gpuslice.io/slices";
+/// The extended resource that lets one container use its pod's slices.
+pub const ACCESS_RESOURCE: &str = "gpuslice.io/access";
+/// The shim's file name.
+pub const SHIM_FILE: &str = "libgpuslice.so";
+/// Under `gpuslice run`, the variable that names the run's folder.
+pub const FOLDER_VARIABLE: &str = "GPUSLICE_DIR";

@@ -1,0 +1,315 @@
+//! A pod's settings, read the same way from annotations and from flags.
+
+use std::fmt;
+use std::time::Duration;
+
+use crate::names::ANNOTATION_PREFIX;
+use crate::{Bytes, MAX_CARDS, SizeError, parse_budget};
+
+/// The longest value that is read, and so the longest that a message repeats.
+const MAX_VALUE: usize = 4096;
+/// The longest duration that a setting takes.
+const MAX_DURATION: Duration = Duration::from_secs(7 * 24 * 3600);
+
+/// The name of a setting: `gpuslice.io/NAME` on a pod, `--NAME` on the command line.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Key {
+    Memory,
+    Cards,
+    Containers,
+    Reclaim,
+    IdleAfter,
+    MaxWait,
+    StepTimeout,
+}
+
+impl Key {
+    /// Every setting.
+    pub const ALL: [Self; 7] = [
+        Self::Memory,
+        Self::Cards,
+        Self::Containers,
+        Self::Reclaim,
+        Self::IdleAfter,
+        Self::MaxWait,
+        Self::StepTimeout,
+    ];
+
+    /// The name, without a prefix.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Memory => "memory",
+            Self::Cards => "cards",
+            Self::Containers => "containers",
+            Self::Reclaim => "reclaim",
+            Self::IdleAfter => "idle-after",
+            Self::MaxWait => "max-wait",
+            Self::StepTimeout => "step-timeout",
+        }
+    }
+}
+
+/// How far down the reclaim ladder a pod goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Reclaim {
+    /// Nothing is taken back.
+    Off,
+    /// Caches and heaps are emptied.
+    Caches,
+    /// Idle processes are also shrunk and parked.
+    Processes,
+}
+
+impl Reclaim {
+    /// Every depth, shallowest first.
+    pub const ALL: [Self; 3] = [Self::Off, Self::Caches, Self::Processes];
+
+    /// The value as users write it.
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Off => "off",
+            Self::Caches => "caches",
+            Self::Processes => "processes",
+        }
+    }
+}
+
+/// What a user asked for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    /// The budget on each card. It is zero exactly when `cards` is.
+    pub memory: Bytes,
+    /// How many cards.
+    pub cards: usize,
+    /// The containers that use the cards, if the user chose them.
+    pub containers: Option<Vec<String>>,
+    /// How far down the ladder to go.
+    pub reclaim: Reclaim,
+    /// How long a process goes without a CUDA call before its caches are emptied with no pressure.
+    pub idle_after: Duration,
+    /// How long an allocation or a wake waits for room.
+    pub max_wait: Duration,
+    /// How long one process gets to empty its caches or shrink before the ladder moves on.
+    pub step_timeout: Duration,
+}
+
+/// No cards, and the default of everything else.
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            memory: Bytes::ZERO,
+            cards: 0,
+            containers: None,
+            reclaim: Reclaim::Processes,
+            idle_after: Duration::from_secs(60),
+            max_wait: Duration::from_secs(10),
+            step_timeout: Duration::from_secs(2),
+        }
+    }
+}
+
+/// A refused setting, named as the user wrote it.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{name}: {problem}")]
+pub struct SettingsError {
+    /// The annotation or flag.
+    pub name: String,
+    /// What is wrong with it.
+    pub problem: Problem,
+}
+
+/// What can be wrong with a setting.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[allow(missing_docs)]
+pub enum Problem {
+    #[error("no such annotation; did you mean {ANNOTATION_PREFIX}{}?", .nearest.name())]
+    Unknown { nearest: Key },
+    #[error("it is required; give the budget, such as 4Gi")]
+    Missing,
+    #[error("there is no card to budget when cards is 0; remove one of the two")]
+    MemoryWithoutCards,
+    #[error("the value is {0} characters long, and the limit is {MAX_VALUE}")]
+    TooLong(usize),
+    #[error(transparent)]
+    Size(#[from] SizeError),
+    #[error("{0:?} is not a number of cards; write a whole number from 0 to {MAX_CARDS}")]
+    Cards(String),
+    #[error("it names no container; list them with commas, or leave it out")]
+    NoContainers,
+    #[error("{0:?} is not a depth of reclaim; write off, caches or processes")]
+    Reclaim(String),
+    #[error(
+        "{0:?} is not a duration from 1ms to 7 days; write a number and a unit, such as 500ms, 60s or 5m"
+    )]
+    Duration(String),
+}
+
+impl Settings {
+    /// Reads a pod's annotations. `None` means that it has none of ours.
+    pub fn from_annotations<'a>(
+        annotations: impl IntoIterator<Item = (&'a str, &'a str)>,
+    ) -> Result<Option<Self>, SettingsError> {
+        let mut values = Vec::new();
+        for (annotation, value) in annotations {
+            let Some(name) = annotation.strip_prefix(ANNOTATION_PREFIX) else { continue };
+            let key = Key::ALL.into_iter().find(|key| key.name() == name).ok_or_else(|| SettingsError {
+                name: annotation.into(),
+                problem: Problem::Unknown { nearest: nearest(name) },
+            })?;
+            values.push((key, value));
+        }
+        if values.is_empty() { Ok(None) } else { Self::read(ANNOTATION_PREFIX, values).map(Some) }
+    }
+
+    /// Reads the flags of `gpuslice run` or `gpuslice sidecar`.
+    pub fn from_flags<'a>(flags: impl IntoIterator<Item = (Key, &'a str)>) -> Result<Self, SettingsError> {
+        Self::read("--", flags)
+    }
+
+    /// The flags that give the sidecar these settings. `containers` is the webhook's alone.
+    pub fn to_flags(&self) -> Vec<String> {
+        let flag = |key: Key, value: &dyn fmt::Display| format!("--{}={value}", key.name());
+        let duration = |key, value: Duration| flag(key, &format_args!("{}ms", value.as_millis()));
+        let memory = (self.cards > 0).then(|| flag(Key::Memory, &self.memory.quantity()));
+        let rest = [
+            flag(Key::Cards, &self.cards),
+            flag(Key::Reclaim, &self.reclaim.name()),
+            duration(Key::IdleAfter, self.idle_after),
+            duration(Key::MaxWait, self.max_wait),
+            duration(Key::StepTimeout, self.step_timeout),
+        ];
+        memory.into_iter().chain(rest).collect()
+    }
+
+    fn read<'a>(
+        prefix: &str,
+        values: impl IntoIterator<Item = (Key, &'a str)>,
+    ) -> Result<Self, SettingsError> {
+        let refuse = |key: Key, problem| SettingsError { name: format!("{prefix}{}", key.name()), problem };
+        let mut settings = Self { cards: 1, ..Self::default() };
+        for (key, value) in values {
+            settings.set(key, value.trim()).map_err(|problem| refuse(key, problem))?;
+        }
+        match (settings.cards, settings.memory.is_zero()) {
+            (0, false) => Err(refuse(Key::Memory, Problem::MemoryWithoutCards)),
+            (1.., true) => Err(refuse(Key::Memory, Problem::Missing)),
+            _ => Ok(settings),
+        }
+    }
+
+    fn set(&mut self, key: Key, value: &str) -> Result<(), Problem> {
+        if value.len() > MAX_VALUE {
+            return Err(Problem::TooLong(value.len()));
+        }
+        match key {
+            Key::Memory => self.memory = parse_budget(value)?,
+            Key::Cards => {
+                let cards = value.parse().ok().filter(|cards| *cards <= MAX_CARDS);
+                self.cards = cards.ok_or_else(|| Problem::Cards(value.into()))?;
+            }
+            Key::Containers => self.containers = Some(container_names(value)?),
+            Key::Reclaim => {
+                let depth = Reclaim::ALL.into_iter().find(|depth| depth.name().eq_ignore_ascii_case(value));
+                self.reclaim = depth.ok_or_else(|| Problem::Reclaim(value.into()))?;
+            }
+            Key::IdleAfter => self.idle_after = duration(value)?,
+            Key::MaxWait => self.max_wait = duration(value)?,
+            Key::StepTimeout => self.step_timeout = duration(value)?,
+        }
+        Ok(())
+    }
+}
+
+fn container_names(value: &str) -> Result<Vec<String>, Problem> {
+    let names = value.split(|c: char| c == ',' || c.is_whitespace()).filter(|name| !name.is_empty());
+    let names: Vec<String> = names.map(String::from).collect();
+    if names.is_empty() { Err(Problem::NoContainers) } else { Ok(names) }
+}
+
+fn duration(value: &str) -> Result<Duration, Problem> {
+    let parsed = humantime::parse_duration(value).ok();
+    let allowed = Duration::from_millis(1)..=MAX_DURATION;
+    parsed.filter(|duration| allowed.contains(duration)).ok_or_else(|| Problem::Duration(value.into()))
+}
+
+/// The known name that is most like `name`. One that contains it, or that it contains, comes first.
+fn nearest(name: &str) -> Key {
+    let name = name.to_ascii_lowercase();
+    let likeness = |key: &Key| {
+        let overlaps = name.contains(key.name()) || key.name().contains(&name);
+        f64::from(u8::from(overlaps)) + strsim::jaro_winkler(&name, key.name())
+    };
+    Key::ALL.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b))).unwrap_or(Key::Memory)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn annotated(pairs: &[(&str, &str)]) -> Result<Option<Settings>, String> {
+        Settings::from_annotations(pairs.iter().copied()).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_pod_without_our_annotations_has_no_settings() {
+        assert_eq!(annotated(&[("example.com/memory", "4")]), Ok(None));
+    }
+
+    #[test]
+    fn an_unknown_annotation_names_the_nearest() {
+        for (typed, meant) in [
+            ("memroy", "memory"),
+            ("mem", "memory"),
+            ("gpu-memory", "memory"),
+            ("card", "cards"),
+            ("idleAfter", "idle-after"),
+        ] {
+            let name = format!("gpuslice.io/{typed}");
+            let expected = format!("{name}: no such annotation; did you mean gpuslice.io/{meant}?");
+            assert_eq!(annotated(&[(&name, "4Gi")]), Err(expected));
+        }
+    }
+
+    #[test]
+    fn memory_is_required_exactly_when_there_are_cards() {
+        assert!(
+            annotated(&[("gpuslice.io/reclaim", "off")])
+                .unwrap_err()
+                .starts_with("gpuslice.io/memory: it is required")
+        );
+        assert_eq!(annotated(&[("gpuslice.io/cards", "0")]), Ok(Some(Settings::default())));
+        assert!(
+            annotated(&[("gpuslice.io/cards", "0"), ("gpuslice.io/memory", "4Gi")])
+                .unwrap_err()
+                .contains("cards is 0")
+        );
+    }
+
+    #[test]
+    fn a_bad_value_is_refused_under_the_flags_name() {
+        for (key, value) in
+            [(Key::Cards, "17"), (Key::Reclaim, "all"), (Key::IdleAfter, "60"), (Key::MaxWait, "0s")]
+        {
+            let message = Settings::from_flags([(Key::Memory, "4Gi"), (key, value)]).unwrap_err().to_string();
+            assert!(message.starts_with(&format!("--{}: {value:?} is not", key.name())), "{message}");
+        }
+    }
+
+    #[test]
+    fn settings_reach_the_sidecar_unchanged() {
+        let pairs = [
+            ("gpuslice.io/memory", "5 GB"),
+            ("gpuslice.io/reclaim", "Caches"),
+            ("gpuslice.io/idle-after", "1m30s"),
+        ];
+        let settings = annotated(&pairs).unwrap().unwrap();
+        assert_eq!((settings.reclaim, settings.idle_after), (Reclaim::Caches, Duration::from_secs(90)));
+        let flags = settings.to_flags();
+        let read = flags.iter().map(|flag| {
+            let (name, value) = flag[2..].split_once('=').unwrap();
+            (Key::ALL.into_iter().find(|key| key.name() == name).unwrap(), value)
+        });
+        assert_eq!(Settings::from_flags(read), Ok(settings));
+    }
+}
