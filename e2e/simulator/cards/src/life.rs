@@ -1,0 +1,97 @@
+//! Signs of life: each slot has a robust futex word, owned by a thread that does nothing else.
+//!
+//! The kernel marks the word when that thread ends, which it does on exit, on a fatal signal and on
+//! `exec`. A forked child has no such thread, so it cannot keep its parent's slot alive.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicIsize, AtomicUsize};
+use std::sync::mpsc;
+use std::{mem, ptr, thread};
+
+use crate::hold;
+use crate::layout::{Layout, MAX_PROCESSES};
+
+const OWNER: u32 = 0x3fff_ffff;
+
+pub(crate) fn is_alive(word: u32) -> bool {
+    word & OWNER != 0
+}
+
+pub(crate) fn living(layout: &Layout) -> impl Iterator<Item = usize> {
+    let slots = layout.lives.iter().take(layout.slots_used.load(SeqCst) as usize);
+    slots.enumerate().filter(|(_, word)| is_alive(word.load(SeqCst))).map(|(slot, _)| slot)
+}
+
+/// Claims a slot for as long as this process image lives.
+pub(crate) fn claim(layout: &'static Layout) -> Option<usize> {
+    let (answer, claimed) = mpsc::channel();
+    let keeper = move || {
+        let slot = claim_for_this_thread(layout);
+        let _ = answer.send(slot);
+        if slot.is_some() {
+            loop {
+                thread::park();
+            }
+        }
+    };
+    with_signals_blocked(|| {
+        thread::Builder::new().name("simulator".into()).stack_size(1 << 16).spawn(keeper)
+    })
+    .ok()?;
+    claimed.recv().ok()?
+}
+
+/// The kernel's `robust_list_head`, with an empty list. The kernel also looks at the one `pending`
+/// entry, which is all that is needed here.
+#[repr(C)]
+#[derive(Default)]
+struct RobustList {
+    first: AtomicUsize,
+    word_offset: AtomicIsize,
+    pending: AtomicUsize,
+}
+
+fn claim_for_this_thread(layout: &Layout) -> Option<usize> {
+    let list: &RobustList = Box::leak(Box::default());
+    list.first.store(ptr::from_ref(list).addr(), SeqCst);
+    // SAFETY: the list is well formed and never freed. It displaces glibc's list, which is empty and
+    // stays unused, since this thread locks no robust mutex.
+    if unsafe { libc::syscall(libc::SYS_set_robust_list, list, size_of::<RobustList>()) } != 0 {
+        return None;
+    }
+    // SAFETY: `gettid` takes no arguments and cannot fail.
+    let thread = unsafe { libc::syscall(libc::SYS_gettid) } as u32;
+    (0..MAX_PROCESSES).find(|&slot| {
+        let word = &layout.lives[slot];
+        let seen = word.load(SeqCst);
+        if is_alive(seen) {
+            return false;
+        }
+        for account in layout.accounts.iter().take(layout.header.cards as usize) {
+            account.clear_if_dead(layout, slot);
+        }
+        hold::clear_if_dead(layout, slot);
+        layout.slots_used.fetch_max(slot as u32 + 1, SeqCst);
+        list.pending.store(word.as_ptr().addr(), SeqCst);
+        let won = word.compare_exchange(seen, thread, SeqCst, SeqCst).is_ok();
+        if !won {
+            list.pending.store(0, SeqCst);
+        }
+        won
+    })
+}
+
+/// A thread inherits its mask, and ours must never receive one of the program's signals.
+fn with_signals_blocked<T>(work: impl FnOnce() -> T) -> T {
+    // SAFETY: all zeroes is a valid signal set, and both sets outlive the calls.
+    let before = unsafe {
+        let (mut all, mut before) = (mem::zeroed(), mem::zeroed());
+        libc::sigfillset(&raw mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &raw const all, &raw mut before);
+        before
+    };
+    let result = work();
+    // SAFETY: `before` is the set that the call above filled in.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &raw const before, ptr::null_mut()) };
+    result
+}

@@ -1,0 +1,59 @@
+//! A context's limits. Only the stack costs memory: its size for every thread that the card can run.
+
+use simulator_cards::MIB;
+use simulator_cards::ffi::Out;
+
+use crate::device::{MULTIPROCESSORS, THREADS_PER_MULTIPROCESSOR};
+use crate::driver::{answer, sleep_until, with};
+use crate::error::{Error, Result, require};
+use crate::memory::extent::{Charge, PAGE};
+
+const STACK: usize = 0;
+const DEFAULT_STACK: u64 = 1024;
+const MAX_STACK: u64 = 512 << 10;
+const DEFAULT_RESERVATION: u64 = DEFAULT_STACK * (MULTIPROCESSORS * THREADS_PER_MULTIPROCESSOR) as u64;
+
+pub struct Limits {
+    /// The stack, the `printf` buffer and the device heap, by CUDA's numbers.
+    values: [u64; 3],
+    reservation: Charge,
+    default_reservation: u64,
+}
+
+impl Limits {
+    /// Takes the stack's part out of a fresh context's charge. A context that is set smaller than a real
+    /// one has a stack in proportion.
+    pub fn new(context: &mut Charge) -> Self {
+        let share = context.bytes() / MIB * DEFAULT_RESERVATION / 518;
+        let default_reservation = DEFAULT_RESERVATION.min(share / PAGE * PAGE);
+        let reservation = context.split_off(default_reservation);
+        Self { values: [DEFAULT_STACK, MIB, 8 * MIB], reservation, default_reservation }
+    }
+
+    pub fn stack(&self) -> u64 {
+        self.values[STACK]
+    }
+
+    pub fn set_stack(&mut self, bytes: u64) -> Result {
+        require(bytes <= MAX_STACK)?;
+        let bytes = bytes.next_multiple_of(16);
+        self.reservation.resize((bytes * self.default_reservation / DEFAULT_STACK).next_multiple_of(PAGE))?;
+        self.values[STACK] = bytes;
+        Ok(())
+    }
+
+    fn value(&mut self, limit: u32) -> Result<&mut u64> {
+        self.values.get_mut(limit as usize).ok_or(Error::UnsupportedLimit)
+    }
+}
+
+entries! {
+    3010 cuCtxGetLimit(out: Out<u64>, limit: u32) { answer(out, |driver| driver.current()?.limits.value(limit).copied()) }
+    3010 cuCtxSetLimit(limit: u32, value: u64) {
+        sleep_until(with(|driver| Ok(driver.current()?.timeline.all))?);
+        with(|driver| {
+            let limits = &mut driver.current()?.limits;
+            if limit as usize == STACK { limits.set_stack(value) } else { limits.value(limit).map(|old| *old = value) }
+        })
+    }
+}

@@ -1,0 +1,73 @@
+//! Events: a copy of the time at which some work is done.
+
+use simulator_cards::ffi::Out;
+use simulator_cards::now;
+
+use super::stream::StreamArg;
+use crate::driver::{Driver, Handle, answer, is_past, sleep_until, with};
+use crate::error::{Error, Result};
+
+pub struct Event {
+    pub context: Handle,
+    done: u64,
+}
+
+impl Driver {
+    fn record(&mut self, event: Handle, context: Handle, done: u64) -> Result {
+        let event = self.events.find(event)?;
+        if event.context != context {
+            return Err(Error::InvalidHandle);
+        }
+        event.done = done.max(now());
+        Ok(())
+    }
+
+    /// Events inside a capture, which fork and join it, are not simulated.
+    fn uncaptured(&mut self, stream: StreamArg) -> Result<Handle> {
+        let stream = self.stream(stream)?;
+        if self.capturing.contains(&stream) { Err(Error::NotSupported) } else { Ok(stream) }
+    }
+
+    fn done_of(&mut self, event: Handle) -> Result<u64> {
+        let Event { context, done } = *self.events.find(event)?;
+        self.context(context).map(|_| done)
+    }
+}
+
+entries! {
+    2000 cuEventCreate(out: Out<Handle>, _flags: u32) {
+        answer(out, |driver| {
+            let context = driver.current()?.handle;
+            Ok(driver.events.add(Event { context, done: 0 }))
+        })
+    }
+    2000 cuEventDestroy | 4000 cuEventDestroy_v2(event: Handle) { with(|driver| driver.events.take(event).map(drop)) }
+    2000 cuEventRecord | 7000 cuEventRecord_ptsz(event: Handle, stream: StreamArg) {
+        with(|driver| {
+            let stream = driver.uncaptured(stream.or(DEFAULT))?;
+            let (context, done) = (driver.context_of(stream)?.handle, driver.done_at(stream)?);
+            driver.record(event, context, done)
+        })
+    }
+    12050 cuCtxRecordEvent(context: Handle, event: Handle) {
+        with(|driver| {
+            let context = driver.context(context)?;
+            let (context, done) = (context.handle, context.timeline.all);
+            driver.refuse_if_capturing(|stream| stream.context == context)?;
+            driver.record(event, context, done)
+        })
+    }
+    2000 cuEventQuery(event: Handle) {
+        if is_past(with(|driver| driver.done_of(event))?) { Ok(()) } else { Err(Error::NotReady) }
+    }
+    2000 cuEventSynchronize(event: Handle) {
+        sleep_until(with(|driver| driver.done_of(event))?);
+        with(Driver::synchronized)
+    }
+    3020 cuStreamWaitEvent | 7000 cuStreamWaitEvent_ptsz(stream: StreamArg, event: Handle, _flags: u32) {
+        with(|driver| {
+            let (stream, done) = (driver.uncaptured(stream.or(DEFAULT))?, driver.done_of(event)?);
+            driver.delay(stream, done)
+        })
+    }
+}
