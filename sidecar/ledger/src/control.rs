@@ -1,0 +1,205 @@
+//! What belongs to the pod as a whole: the sidecar's pulse and settings, and the counters.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::time::Duration;
+
+use gpuslice_api::{Bytes, Reclaim, Settings};
+
+use crate::layout::{ARRIVALS, Time, micros};
+use crate::{Ledger, Step, now, sys};
+
+/// A sidecar that has been silent for this long is taken to be down.
+const SILENCE: Duration = Duration::from_secs(1);
+
+/// The settings that the pod's processes act on. See [`Settings`] for their meaning.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Pacing {
+    pub reclaim: Reclaim,
+    pub idle_after: Duration,
+    pub max_wait: Duration,
+    pub step_timeout: Duration,
+}
+
+impl From<&Settings> for Pacing {
+    fn from(settings: &Settings) -> Self {
+        let Settings { reclaim, idle_after, max_wait, step_timeout, .. } = *settings;
+        Self { reclaim, idle_after, max_wait, step_timeout }
+    }
+}
+
+/// A process coming onto a card, with a new context or from being parked.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Arrival {
+    /// When.
+    pub at: Duration,
+    /// The card's index in the grant.
+    pub card: usize,
+    /// What it needed.
+    pub bytes: Bytes,
+}
+
+/// What one step has given back since the pod began.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Reclaimed {
+    /// How many times it freed something.
+    pub count: u64,
+    /// How much in all.
+    pub bytes: Bytes,
+}
+
+/// Totals since the pod began. They live in the ledger, so a sidecar's restart loses none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counters {
+    /// Requests that ended in out-of-memory.
+    pub refusals: u64,
+    /// Requests that did not fit at first and got room by waiting.
+    pub waits_granted: u64,
+    /// How long those waited in all.
+    pub waited: Duration,
+    /// Parked processes that came back.
+    pub wakes: u64,
+    /// How long their restores took in all.
+    pub woke: Duration,
+    /// By step, in the order of [`Step::ALL`].
+    pub reclaimed: [Reclaimed; Step::ALL.len()],
+}
+
+fn add(total: &Time, span: Duration) {
+    total.0.fetch_add(micros(span), Relaxed);
+}
+
+impl Ledger {
+    /// Publishes the settings.
+    pub fn set_pacing(self, pacing: Pacing) {
+        let control = &self.0.control;
+        control.idle_after.set(pacing.idle_after);
+        control.max_wait.set(pacing.max_wait);
+        control.step_timeout.set(pacing.step_timeout);
+        control.reclaim.store(pacing.reclaim as u64 + 1, Release);
+    }
+
+    /// The settings, or the defaults until a sidecar has run.
+    pub fn pacing(self) -> Pacing {
+        let control = &self.0.control;
+        let depth =
+            control.reclaim.load(Acquire).checked_sub(1).and_then(|number| Reclaim::ALL.get(number as usize));
+        let published = |&reclaim| Pacing {
+            reclaim,
+            idle_after: control.idle_after.get(),
+            max_wait: control.max_wait.get(),
+            step_timeout: control.step_timeout.get(),
+        };
+        depth.map_or_else(|| Pacing::from(&Settings::default()), published)
+    }
+
+    /// Runs the sidecar's `round`, then sleeps for the time that it returns or until the sidecar is rung.
+    pub fn preside(self, round: impl FnOnce() -> Duration) {
+        let control = &self.0.control;
+        let heard = control.bell.load(SeqCst);
+        control.heartbeat.set(now());
+        sys::listen(&control.bell, heard, round().min(SILENCE / 4));
+    }
+
+    /// Starts the sidecar's next round now.
+    pub fn ring_sidecar(self) {
+        sys::ring(&self.0.control.bell);
+    }
+
+    /// Whether a sidecar has run a round lately.
+    pub fn sidecar_is_up(self) -> bool {
+        let heartbeat = self.0.control.heartbeat.get();
+        !heartbeat.is_zero() && now().abs_diff(heartbeat) < SILENCE
+    }
+
+    pub(crate) fn record_peak(self, card: usize, total: Bytes) {
+        if let Some(peak) = self.0.control.peaks.get(card) {
+            peak.raise(total);
+        }
+    }
+
+    /// The most that was ever charged on a card.
+    pub fn peak(self, card: usize) -> Bytes {
+        self.0.control.peaks.get(card).map_or(Bytes::ZERO, |peak| peak.get())
+    }
+
+    /// Tells the pod's other processes what a new context took.
+    pub fn record_context_size(self, card: usize, bytes: Bytes) {
+        if let Some(size) = self.0.control.context_sizes.get(card) {
+            size.raise(bytes);
+        }
+    }
+
+    /// The most that a new context was measured to take, if one was.
+    pub fn context_size(self, card: usize) -> Option<Bytes> {
+        self.0.control.context_sizes.get(card).map(|size| size.get()).filter(|size| !size.is_zero())
+    }
+
+    /// Remembers an arrival, in place of the oldest.
+    pub fn record_arrival(self, card: usize, bytes: Bytes) {
+        let control = &self.0.control;
+        if let Some(cell) =
+            control.arrivals.get(control.arrival_count.fetch_add(1, SeqCst) as usize % ARRIVALS)
+        {
+            cell.card.store(card as u64, Relaxed);
+            cell.bytes.set(bytes);
+            cell.at.set(now());
+        }
+        self.ring_sidecar();
+    }
+
+    pub(crate) fn arrivals(self) -> Vec<Arrival> {
+        let cells = self.0.control.arrivals.iter();
+        let all = cells.map(|cell| Arrival {
+            at: cell.at.get(),
+            card: cell.card.load(Acquire) as usize,
+            bytes: cell.bytes.get(),
+        });
+        all.filter(|arrival| !arrival.at.is_zero()).collect()
+    }
+
+    /// Counts a request that ended in out-of-memory.
+    pub fn count_refusal(self) {
+        self.0.control.refusals.fetch_add(1, Relaxed);
+    }
+
+    /// Counts a request that got room by waiting.
+    pub fn count_wait_granted(self, waited: Duration) {
+        self.0.control.waits_granted.fetch_add(1, Relaxed);
+        add(&self.0.control.waited, waited);
+    }
+
+    /// Counts a restore.
+    pub fn count_wake(self, took: Duration) {
+        self.0.control.wakes.fetch_add(1, Relaxed);
+        add(&self.0.control.woke, took);
+    }
+
+    /// Counts what a step freed. One that freed nothing is no reclaim.
+    pub fn count_reclaim(self, step: Step, freed: Bytes) {
+        let control = &self.0.control;
+        let cells = control.reclaims.iter().zip(&control.reclaimed).nth(step as usize);
+        if let Some((count, bytes)) = cells.filter(|_| !freed.is_zero()) {
+            count.fetch_add(1, Relaxed);
+            bytes.0.fetch_add(freed.get(), Relaxed);
+        }
+    }
+
+    /// The counters now.
+    pub fn counters(self) -> Counters {
+        let control = &self.0.control;
+        let mut steps = control.reclaims.iter().zip(&control.reclaimed);
+        let read = |(count, bytes): (&std::sync::atomic::AtomicU64, &crate::layout::Size)| Reclaimed {
+            count: count.load(Relaxed),
+            bytes: bytes.get(),
+        };
+        Counters {
+            refusals: control.refusals.load(Relaxed),
+            waits_granted: control.waits_granted.load(Relaxed),
+            waited: control.waited.get(),
+            wakes: control.wakes.load(Relaxed),
+            woke: control.woke.get(),
+            reclaimed: std::array::from_fn(|_| steps.next().map(read).unwrap_or_default()),
+        }
+    }
+}

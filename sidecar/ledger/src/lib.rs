@@ -1,0 +1,33 @@
+//! A pod's account of card memory, in a file that all of its processes map.
+//!
+//! The [`Ledger`] has one slot for each process. A process's shim holds a [`Seat`] there, through which
+//! it charges memory, waits for room and takes orders. The sidecar reads [`Snapshot`]s and gives the
+//! orders. Nobody locks anything: every step is one atomic write that leaves the ledger valid, so any
+//! process may be killed or stopped at any instruction.
+
+// This code runs inside other people's processes, on data that any of them may have damaged.
+#![warn(clippy::expect_used, clippy::indexing_slicing, clippy::panic)]
+
+mod account;
+mod control;
+mod file;
+mod layout;
+mod life;
+mod orders;
+mod reaper;
+mod seat;
+mod snapshot;
+#[allow(unsafe_code)]
+mod sys;
+mod vocabulary;
+mod wants;
+
+pub use control::{Arrival, Counters, Pacing, Reclaimed};
+pub use file::{Ledger, LedgerError, create, read_grant};
+pub use layout::MAX_PROCESSES;
+pub use orders::{Order, Pending};
+pub use seat::Seat;
+pub use snapshot::{Holding, Process, Snapshot};
+pub use sys::now;
+pub use vocabulary::{Blocker, Flag, Flags, Kind, Note, Outcome, State, Step};
+pub use wants::{Verdict, Want};

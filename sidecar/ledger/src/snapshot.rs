@@ -1,0 +1,169 @@
+//! The ledger as plain data, for the policy and for people.
+
+use std::sync::atomic::Ordering::Acquire;
+use std::time::Duration;
+
+use gpuslice_api::Bytes;
+
+use crate::layout::Slot;
+use crate::life::{Life, Phase};
+use crate::{
+    Arrival, Blocker, Flags, Kind, Ledger, Note, Outcome, Pending, State, Step, Want, account, now, orders,
+    wants,
+};
+
+/// The ledger at about one moment. Processes go on while it is read, so its parts may disagree slightly.
+#[derive(Clone, Debug, Default)]
+pub struct Snapshot {
+    /// When it was taken.
+    pub now: Duration,
+    /// Every process that has a slot, the dead that are still charged among them.
+    pub processes: Vec<Process>,
+    /// The latest arrivals, in no order.
+    pub arrivals: Vec<Arrival>,
+}
+
+/// One process. Its identity is its slot and generation.
+#[derive(Clone, Debug, Default)]
+pub struct Process {
+    /// Its slot.
+    pub slot: usize,
+    /// Which of that slot's owners it is.
+    pub generation: u32,
+    /// Its pid, as its own container sees it.
+    pub pid: u32,
+    /// The start of its command line, with no control characters.
+    pub command: String,
+    /// Its state, or `None` once it has died.
+    pub state: Option<State>,
+    /// When it last used a card.
+    pub last_active: Duration,
+    /// How many parks in a row it undid at once.
+    pub restless: u32,
+    /// Why it cannot be parked.
+    pub blockers: Flags<Blocker>,
+    /// What its owner should know.
+    pub notes: Flags<Note>,
+    /// What it waits for.
+    pub want: Option<Want>,
+    /// The order that it has not answered.
+    pub pending: Option<Pending>,
+    /// How its last order ended.
+    pub outcome: Option<Outcome>,
+    /// When each step last ended, in the order of [`Step::ALL`]; zero for never.
+    pub tried: [Duration; Step::ALL.len()],
+    /// Its resident host memory.
+    pub host_resident: Bytes,
+    /// What it holds, by the card's index in the grant.
+    pub cards: Vec<Holding>,
+}
+
+/// What one process holds on one card.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Holding {
+    /// Its charge: the kinds, and room reserved for calls in progress.
+    pub total: Bytes,
+    /// By kind, in the order of [`Kind::ALL`].
+    pub kinds: [Bytes; Kind::ALL.len()],
+    /// What a shrink would give back.
+    pub shrinkable: Bytes,
+    /// What a shrink or a park gave back, and a wake will need.
+    pub away: Bytes,
+}
+
+impl Holding {
+    /// What is held as `kind`.
+    pub fn of(&self, kind: Kind) -> Bytes {
+        self.kinds.get(kind as usize).copied().unwrap_or_default()
+    }
+
+    /// What the program asked for, as against what its contexts cost.
+    pub fn data(&self) -> Bytes {
+        self.kinds.iter().copied().sum::<Bytes>() - self.of(Kind::Context)
+    }
+}
+
+impl Process {
+    /// What it holds on `card`.
+    pub fn on(&self, card: usize) -> Holding {
+        self.cards.get(card).copied().unwrap_or_default()
+    }
+
+    /// When it last ended `step`.
+    pub fn tried(&self, step: Step) -> Duration {
+        self.tried.get(step as usize).copied().unwrap_or_default()
+    }
+
+    /// Whether it has a context on `card` that it does not seem to need: its data is on other cards.
+    pub fn is_stray_on(&self, card: usize) -> bool {
+        let here = self.on(card);
+        let elsewhere = self.cards.iter().any(|holding| !holding.data().is_zero());
+        elsewhere && !here.of(Kind::Context).is_zero() && here.data().is_zero()
+    }
+}
+
+impl Snapshot {
+    /// All that is charged on `card`.
+    pub fn used(&self, card: usize) -> Bytes {
+        self.processes.iter().map(|process| process.on(card).total).sum()
+    }
+}
+
+impl Ledger {
+    /// The slots whose owners have introduced themselves, with their numbers and lives.
+    fn owned_slots(self) -> impl Iterator<Item = (usize, Life, &'static Slot)> {
+        let slots = self.0.lives.iter().zip(&self.0.slots).take(self.slots_used()).enumerate();
+        slots.map(|(index, (word, slot))| (index, Life::read(word), slot)).filter(|(_, life, slot)| {
+            matches!(life.phase(), Phase::Alive | Phase::Dead)
+                && slot.generation.load(Acquire) == life.generation()
+        })
+    }
+
+    pub(crate) fn live_slots(self) -> impl Iterator<Item = &'static Slot> {
+        self.owned_slots().filter(|(_, life, _)| life.phase() == Phase::Alive).map(|(_, _, slot)| slot)
+    }
+
+    /// Reads the ledger of a pod that has `cards` cards.
+    pub fn snapshot(self, cards: usize) -> Snapshot {
+        let now = now();
+        let processes =
+            self.owned_slots().map(|(index, life, slot)| self.process(index, life, slot, cards, now));
+        Snapshot { now, processes: processes.collect(), arrivals: self.arrivals() }
+    }
+
+    fn process(self, index: usize, life: Life, slot: &Slot, cards: usize, now: Duration) -> Process {
+        let alive = life.phase() == Phase::Alive;
+        // An agent changes its charges and then replies. Reading in the other order never shows a step
+        // as finished without what it freed.
+        let pending = orders::pending(slot).filter(|_| alive);
+        let tried =
+            Step::ALL.map(|step| slot.tried.get(step as usize).map(|time| time.get()).unwrap_or_default());
+        let state = State::from_number(slot.state.load(Acquire).into()).unwrap_or(State::Running);
+        let holdings = slot.cards.iter().zip(&self.0.charges).take(cards).map(|(cell, column)| Holding {
+            total: column.get(index).map(account::charge).unwrap_or_default(),
+            kinds: Kind::ALL
+                .map(|kind| cell.kinds.get(kind as usize).map(|size| size.get()).unwrap_or_default()),
+            shrinkable: cell.shrinkable.get(),
+            away: cell.away.get(),
+        });
+        let command: Vec<u8> =
+            slot.command.iter().flat_map(|word| word.load(Acquire).to_le_bytes()).collect();
+        Process {
+            slot: index,
+            generation: life.generation(),
+            pid: slot.pid.load(Acquire),
+            command: String::from_utf8_lossy(&command).replace(char::is_control, " ").trim().into(),
+            state: alive.then_some(state),
+            last_active: slot.last_active.get(),
+            restless: slot.restless.load(Acquire),
+            blockers: Flags::from_bits(slot.blockers.load(Acquire)),
+            notes: Flags::from_bits(slot.notes.load(Acquire)),
+            pending,
+            outcome: Outcome::from_number(slot.reply.load(Acquire) & 0xff),
+            tried,
+            host_resident: slot.host_resident.get(),
+            cards: holdings.collect(),
+            want: wants::want_of(slot, now).filter(|_| alive),
+        }
+    }
+}
