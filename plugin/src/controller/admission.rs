@@ -1,0 +1,67 @@
+//! Answers the API server's admission reviews.
+
+use std::sync::Arc;
+
+use axum::extract::{DefaultBodyLimit, State};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use json_patch::Patch;
+use kube::core::DynamicObject;
+use kube::core::admission::{AdmissionResponse, AdmissionReview};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::Injection;
+use super::inject::{inject, verify};
+use super::pod::Pod;
+use super::refusal::Refusal;
+
+/// A review of an update holds two objects, each up to the API server's limit of 3 MiB.
+const MAX_REVIEW: usize = 7 << 20;
+
+type Review = AdmissionReview<DynamicObject>;
+/// Given a pod, and the one that it replaces if any, says what to change.
+type Decide = fn(&Value, Option<&Value>, &Injection) -> Result<Patch, Refusal>;
+
+pub fn routes(injection: Injection) -> Router {
+    let route = |decide: Decide| {
+        post(async move |State(injection): State<Arc<Injection>>, Json(review): Json<Review>| {
+            Json(answer(review, decide, &injection).into_review())
+        })
+    };
+    Router::new()
+        .route("/mutate", route(mutate))
+        .route("/validate", route(validate))
+        .route("/healthz", get(async || "ok"))
+        .layer(DefaultBodyLimit::max(MAX_REVIEW))
+        .with_state(Arc::new(injection))
+}
+
+fn mutate(pod: &Value, _: Option<&Value>, injection: &Injection) -> Result<Patch, Refusal> {
+    Ok(json_patch::diff(pod, &inject(pod, injection)?))
+}
+
+fn validate(pod: &Value, old: Option<&Value>, injection: &Injection) -> Result<Patch, Refusal> {
+    if let Some(old) = old {
+        let (old, new) = (Pod::deserialize(old)?, Pod::deserialize(pod)?);
+        if old.our_annotations().ne(new.our_annotations()) {
+            return Err(Refusal::Changed);
+        }
+    } else {
+        verify(pod, injection)?;
+    }
+    Ok(Patch::default())
+}
+
+fn answer(review: Review, decide: Decide, injection: &Injection) -> AdmissionResponse {
+    let Some(request) = review.request else {
+        return AdmissionResponse::invalid("the review has no request");
+    };
+    let response = AdmissionResponse::from(&request);
+    let Some(pod) = request.object else { return response.deny("the review has no pod") };
+    match decide(&json!(pod), request.old_object.map(|old| json!(old)).as_ref(), injection) {
+        Ok(patch) if patch.is_empty() => response,
+        Ok(patch) => response.clone().with_patch(patch).unwrap_or_else(|error| response.deny(error)),
+        Err(refusal) => response.deny(refusal),
+    }
+}

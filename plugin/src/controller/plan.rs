@@ -1,0 +1,144 @@
+//! Decides what an annotated pod gets, or why it is refused.
+
+use std::path::Path;
+
+use gpuslice_api::names::{ACCESS_RESOURCE, ANNOTATION_PREFIX};
+use gpuslice_api::{Folder, Settings};
+
+use super::Injection;
+use super::containers::{SIDECAR, STAGE, VOLUME};
+use super::pod::{Container, Pod, Spec};
+use super::refusal::Refusal;
+use crate::layout::{BINARY, NO_DEVICES, Part, VISIBLE_DEVICES};
+
+/// The containers that service meshes inject.
+const MESH_PROXIES: [&str; 5] =
+    ["istio-proxy", "linkerd-proxy", "kuma-sidecar", "consul-dataplane", "envoy-sidecar"];
+/// What the resources of NVIDIA's own plugin begin with.
+const WHOLE_CARDS: &str = "nvidia.com/";
+
+/// What a pod gets.
+pub struct Plan {
+    pub settings: Settings,
+    /// The containers that get the shim, and the card if there is one.
+    pub chosen: Vec<String>,
+}
+
+impl Plan {
+    /// The plan for a pod, which may already have been through the webhook. `None` leaves it alone.
+    pub fn of(pod: &Pod, injection: &Injection) -> Result<Option<Self>, Refusal> {
+        let Some(settings) = Settings::from_annotations(pod.our_annotations())? else { return Ok(None) };
+        if settings.cards > 1 {
+            return Err(Refusal::ManyCards(settings.cards));
+        }
+        let plan = Self { chosen: choose(&pod.spec, settings.containers.as_deref())?, settings };
+        plan.check_names(&pod.spec)?;
+        plan.check_order(&pod.spec)?;
+        for container in theirs(&pod.spec) {
+            plan.check_container(container, injection)?;
+        }
+        Ok(Some(plan))
+    }
+
+    /// Whether the node plugin provides the pod's files. If not, an init container stages them.
+    pub fn has_card(&self) -> bool {
+        self.settings.cards > 0
+    }
+
+    pub fn is_chosen(&self, name: &str) -> bool {
+        self.chosen.iter().any(|chosen| chosen == name)
+    }
+
+    /// What bears one of our names must be ours, from an earlier pass.
+    fn check_names(&self, spec: &Spec) -> Result<(), Refusal> {
+        let runs_ours = |container: &&Container| {
+            container.command == [BINARY] && (container.name == SIDECAR || !self.has_card())
+        };
+        let init = spec.init_containers.iter().filter(|container| !runs_ours(container));
+        if let Some(container) = init.chain(&spec.containers).find(|container| is_ours(container)) {
+            return Err(Refusal::ReservedName { kind: "container", name: container.name.clone() });
+        }
+        let staged = spec.init_containers.iter().any(|container| container.name == STAGE);
+        let taken = spec
+            .volumes
+            .iter()
+            .any(|volume| volume.name == VOLUME && !(staged && volume.empty_dir.is_some()));
+        if taken {
+            return Err(Refusal::ReservedName { kind: "volume", name: VOLUME.into() });
+        }
+        Ok(())
+    }
+
+    /// A token belongs to the slices that were allocated before it.
+    fn check_order(&self, spec: &Spec) -> Result<(), Refusal> {
+        let sidecar = spec.init_containers.iter().position(|container| container.name == SIDECAR);
+        let mut earlier = spec.init_containers.iter().take(sidecar.unwrap_or(0));
+        match earlier.find(|container| self.is_chosen(&container.name)) {
+            Some(container) => Err(Refusal::BeforeSidecar(container.name.clone())),
+            None => Ok(()),
+        }
+    }
+
+    fn check_container(&self, container: &Container, injection: &Injection) -> Result<(), Refusal> {
+        let name = || container.name.clone();
+        let chosen = self.is_chosen(&container.name);
+        let gets_card = chosen && self.has_card();
+
+        // The spec's variable overrides the one that the node plugin sets.
+        let mut visible = container.env.iter().filter(|variable| variable.name == VISIBLE_DEVICES);
+        if visible
+            .any(|variable| gets_card || !matches!(variable.value.as_deref(), Some(NO_DEVICES | "none")))
+        {
+            return Err(Refusal::VisibleDevices(name()));
+        }
+        for (resource, amount) in container.resources.limits.iter().chain(&container.resources.requests) {
+            let is_card = resource.starts_with(ANNOTATION_PREFIX) || resource.starts_with(WHOLE_CARDS);
+            let is_its_token = gets_card && resource == ACCESS_RESOURCE && amount == "1";
+            if is_card && !is_its_token && amount != "0" {
+                return Err(Refusal::Resource { container: name(), resource: resource.clone() });
+            }
+        }
+        let mut mounts = container.volume_mounts.iter().filter(|mount| chosen && mount.name != VOLUME);
+        if let Some(mount) = mounts.find(|mount| hides_ours(Path::new(&mount.mount_path))) {
+            return Err(Refusal::Mount { container: name(), path: mount.mount_path.clone() });
+        }
+        if container.ports.iter().any(|port| port.container_port == i64::from(injection.metrics_port)) {
+            return Err(Refusal::Port { container: name(), port: injection.metrics_port });
+        }
+        Ok(())
+    }
+}
+
+fn choose(spec: &Spec, named: Option<&[String]>) -> Result<Vec<String>, Refusal> {
+    let Some(named) = named else {
+        let names = spec.containers.iter().map(|container| container.name.clone());
+        let names: Vec<String> = names.filter(|name| !MESH_PROXIES.contains(&name.as_str())).collect();
+        return if names.is_empty() { Err(Refusal::NoContainers) } else { Ok(names) };
+    };
+    let known: Vec<String> = theirs(spec).map(|container| container.name.clone()).collect();
+    for name in named {
+        if !known.contains(name) {
+            return Err(Refusal::UnknownContainer { name: name.clone(), known });
+        }
+        if spec
+            .init_containers
+            .iter()
+            .any(|container| container.name == *name && !container.is_native_sidecar())
+        {
+            return Err(Refusal::InitContainer(name.clone()));
+        }
+    }
+    Ok(named.to_vec())
+}
+
+fn is_ours(container: &Container) -> bool {
+    [SIDECAR, STAGE].contains(&container.name.as_str())
+}
+
+fn theirs(spec: &Spec) -> impl Iterator<Item = &Container> {
+    spec.all_containers().filter(|container| !is_ours(container))
+}
+
+fn hides_ours(path: &Path) -> bool {
+    path.starts_with(Folder::IN_POD) || Part::all().any(|part| part.in_container() == path)
+}

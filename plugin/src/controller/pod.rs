@@ -1,0 +1,106 @@
+//! The few fields of a pod that decisions depend on. Changes are made to the pod's JSON, never to
+//! these, so that fields which this build does not know are kept.
+
+use std::collections::BTreeMap;
+
+use gpuslice_api::names::ANNOTATION_PREFIX;
+use serde::Deserialize;
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Pod {
+    pub metadata: Metadata,
+    pub spec: Spec,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Metadata {
+    pub annotations: BTreeMap<String, String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Spec {
+    pub init_containers: Vec<Container>,
+    pub containers: Vec<Container>,
+    pub volumes: Vec<Volume>,
+    pub host_network: bool,
+    pub security_context: SecurityContext,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct SecurityContext {
+    pub run_as_user: Option<i64>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Container {
+    pub name: String,
+    pub command: Vec<String>,
+    pub restart_policy: Option<String>,
+    pub env: Vec<Variable>,
+    pub ports: Vec<Port>,
+    pub resources: Resources,
+    pub volume_mounts: Vec<Mount>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Variable {
+    pub name: String,
+    pub value: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Port {
+    pub container_port: i64,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Resources {
+    pub requests: BTreeMap<String, String>,
+    pub limits: BTreeMap<String, String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Mount {
+    pub name: String,
+    pub mount_path: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Volume {
+    pub name: String,
+    pub empty_dir: Option<serde::de::IgnoredAny>,
+}
+
+impl Pod {
+    /// The annotations that are ours, in order of name.
+    pub fn our_annotations(&self) -> impl Iterator<Item = (&str, &str)> {
+        let annotations = self.metadata.annotations.iter();
+        annotations
+            .map(|(name, value)| (name.as_str(), value.as_str()))
+            .filter(|(name, _)| name.starts_with(ANNOTATION_PREFIX))
+    }
+}
+
+impl Spec {
+    /// Every container, in the order in which the kubelet allocates their devices.
+    pub fn all_containers(&self) -> impl Iterator<Item = &Container> {
+        self.init_containers.iter().chain(&self.containers)
+    }
+}
+
+impl Container {
+    /// For an init container, whether it runs beside the app and not before it.
+    pub fn is_native_sidecar(&self) -> bool {
+        self.restart_policy.as_deref() == Some("Always")
+    }
+}

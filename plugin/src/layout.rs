@@ -1,0 +1,64 @@
+//! What a container is given, and where. The node plugin and the webhook both mount from this table.
+
+use std::path::{Path, PathBuf};
+
+use gpuslice_api::Folder;
+use gpuslice_api::names::SHIM_FILE;
+
+/// The variable from which NVIDIA's container runtime learns which cards to give a container.
+pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
+/// The value of [`VISIBLE_DEVICES`] that makes NVIDIA's runtime add nothing.
+pub const NO_DEVICES: &str = "void";
+/// The `gpuslice` binary, in our image and in every container that has the shim.
+pub const BINARY: &str = "/usr/local/bin/gpuslice";
+
+/// One thing that is mounted in a container.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Part {
+    Grant,
+    Shared,
+    Libraries,
+    Preload,
+    Binary,
+}
+
+impl Part {
+    /// The pod's own files, which are all that the sidecar needs.
+    pub const POD: [Self; 2] = [Self::Grant, Self::Shared];
+    /// The files that all pods of one build have in common.
+    pub const BUILD: [Self; 3] = [Self::Libraries, Self::Preload, Self::Binary];
+
+    /// Both kinds.
+    pub fn all() -> impl Iterator<Item = Self> {
+        Self::POD.into_iter().chain(Self::BUILD)
+    }
+
+    /// Its place in the folder that it is mounted from.
+    pub fn under(self, root: &Path) -> PathBuf {
+        match self {
+            Self::Grant => Folder::at(root).grant_dir(),
+            Self::Shared => Folder::at(root).shared_dir(),
+            Self::Libraries => root.join("lib"),
+            Self::Preload => root.join("ld.so.preload"),
+            Self::Binary => root.join("bin/gpuslice"),
+        }
+    }
+
+    /// Its place in a container.
+    pub fn in_container(self) -> PathBuf {
+        match self {
+            Self::Preload => "/etc/ld.so.preload".into(),
+            Self::Binary => BINARY.into(),
+            _ => self.under(Path::new(Folder::IN_POD)),
+        }
+    }
+
+    pub fn is_read_only(self) -> bool {
+        self != Self::Shared
+    }
+}
+
+/// The text of `/etc/ld.so.preload`.
+pub fn preload_line() -> String {
+    format!("{}\n", Part::Libraries.in_container().join(SHIM_FILE).display())
+}

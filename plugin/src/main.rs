@@ -1,0 +1,55 @@
+//! The cluster side of gpuslice: how an annotation becomes a container with a card and a budget.
+//!
+//! The [`controller`] rewrites an annotated pod so that a sidecar requests its slices and each GPU
+//! container one access token. The [`node`] plugin offers both to the kubelet, turns the slices into
+//! a grant, and hands the card, the shim and the pod's folder to each holder of a token.
+
+#![forbid(unsafe_code)]
+
+mod complaint;
+mod controller;
+mod layout;
+mod node;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use tokio::signal::unix::{SignalKind, signal};
+
+/// The cluster side of gpuslice. The Helm chart runs both parts.
+#[derive(Parser)]
+#[command(name = "gpuslice-plugin", version)]
+enum Command {
+    /// Offer this node's cards to the kubelet, in slices
+    Node(node::Options),
+    /// Serve the admission webhooks that act on gpuslice.io annotations
+    Controller(controller::Options),
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let command = Command::parse();
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
+    match run_until_stopped(command).await {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            tracing::error!("{error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Neither part has anything to save on the way out: each stores what it needs before it replies.
+async fn run_until_stopped(command: Command) -> anyhow::Result<()> {
+    let mut terminate = signal(SignalKind::terminate())?;
+    let work = async {
+        match command {
+            Command::Node(options) => node::run(options).await,
+            Command::Controller(options) => controller::run(options).await,
+        }
+    };
+    tokio::select! {
+        result = work => result,
+        _ = terminate.recv() => Ok(()),
+    }
+}

@@ -1,0 +1,59 @@
+//! The record of which slices and tokens were given one folder. It outlives the plugin that wrote it.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+/// The format that this build writes, and the only one that it reads.
+const VERSION: u32 = 1;
+
+/// Device ids, in no order of the kubelet's.
+pub type Ids = BTreeSet<String>;
+
+/// One grant's devices. The kubelet reuses ids, so an id belongs to the newest pairing that has it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pairing {
+    version: u32,
+    /// Higher is newer.
+    pub serial: u64,
+    pub slices: Ids,
+    pub tokens: Ids,
+}
+
+impl Pairing {
+    pub fn new(serial: u64, slices: Ids) -> Self {
+        Self { version: VERSION, serial, slices, tokens: Ids::new() }
+    }
+
+    pub fn decode(file: &[u8]) -> anyhow::Result<Self> {
+        let value: serde_json::Value = serde_json::from_slice(file)?;
+        let version = &value["version"];
+        anyhow::ensure!(
+            version == VERSION,
+            "it has format version {version}, and this build reads version {VERSION}"
+        );
+        Ok(serde_json::from_value(value)?)
+    }
+
+    pub fn encode(&self) -> String {
+        serde_json::json!(self).to_string() + "\n"
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_1_is_pinned() {
+        let pairing = Pairing::decode(br#"{"version":1,"serial":4,"slices":["a"],"tokens":["t"]}"#).unwrap();
+        assert_eq!(pairing, Pairing { tokens: ["t".into()].into(), ..Pairing::new(4, ["a".into()].into()) });
+        assert_eq!(Pairing::decode(pairing.encode().as_bytes()).unwrap(), pairing);
+    }
+
+    #[test]
+    fn another_version_is_named_whatever_its_shape() {
+        let error = Pairing::decode(br#"{"version":2}"#).unwrap_err().to_string();
+        assert!(error.contains("format version 2"), "{error}");
+    }
+}
