@@ -7,7 +7,7 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use json_patch::Patch;
 use kube::core::DynamicObject;
-use kube::core::admission::{AdmissionResponse, AdmissionReview};
+use kube::core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -54,7 +54,7 @@ fn validate(pod: &Value, old: Option<&Value>, injection: &Injection) -> Result<P
 }
 
 fn answer(review: Review, decide: Decide, injection: &Injection) -> AdmissionResponse {
-    let Some(request) = review.request else {
+    let Ok(request): Result<AdmissionRequest<_>, _> = review.try_into() else {
         return AdmissionResponse::invalid("the review has no request");
     };
     let response = AdmissionResponse::from(&request);
