@@ -1,0 +1,59 @@
+{{/* Objects have fixed names: the resources and annotations are the cluster's, so it has one install. */}}
+
+{{- define "gpuslice.image" -}}
+{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}
+{{- end }}
+
+{{- define "gpuslice.labels" -}}
+app.kubernetes.io/name: gpuslice
+app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
+{{- end }}
+
+{{/* Takes the component's name. */}}
+{{- define "gpuslice.selector" -}}
+app.kubernetes.io/name: gpuslice
+app.kubernetes.io/component: {{ . }}
+{{- end }}
+
+{{/* Where a pod runs and how it pulls. Takes the root and the component's values. */}}
+{{- define "gpuslice.placement" -}}
+{{- $root := index . 0 }}
+{{- $component := index . 1 -}}
+nodeSelector:
+  {{- merge (dict) $component.nodeSelector (dict "kubernetes.io/os" "linux" "kubernetes.io/arch" "amd64") | toYaml | nindent 2 }}
+{{- with $component.tolerations }}
+tolerations:
+  {{- toYaml . | nindent 2 }}
+{{- end }}
+{{- with $root.Values.image.pullSecrets }}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end }}
+{{- end }}
+
+{{/* What the webhooks have in common. Takes the root, the path and the operation. */}}
+{{- define "gpuslice.webhook" -}}
+admissionReviewVersions: [v1]
+sideEffects: None
+failurePolicy: Fail
+timeoutSeconds: 10
+clientConfig:
+  service:
+    name: gpuslice
+    namespace: {{ (index . 0).Release.Namespace | quote }}
+    path: {{ index . 1 }}
+rules:
+  - apiGroups: [""]
+    apiVersions: [v1]
+    resources: [pods]
+    operations: [{{ index . 2 }}]
+{{- end }}
+
+{{/* The API server tests this itself, so other pods start whether or not the controller is up. */}}
+{{- define "gpuslice.annotated" -}}
+matchConditions:
+  - name: annotated
+    expression: object.metadata.?annotations.orValue({}).exists(name, name.startsWith('gpuslice.io/'))
+{{- end }}

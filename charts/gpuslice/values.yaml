@@ -1,0 +1,76 @@
+# The one image, from which the node plugin, the controller and every sidecar run.
+image:
+  # Where you pushed it.
+  repository: gpuslice
+  # Empty means the chart's appVersion.
+  tag: ""
+  # Always, IfNotPresent or Never.
+  pullPolicy: IfNotPresent
+  # Names of Secrets to pull it with. They must also exist in each annotated pod's namespace.
+  pullSecrets: []
+
+# Budgets are rounded up to a multiple of this. Change it only while no annotated pod exists.
+sliceSize: 256Mi
+
+# How a container gets its card.
+driver:
+  # nvidia-runtime: NVIDIA's container runtime is told the card in NVIDIA_VISIBLE_DEVICES.
+  # device-nodes: the kubelet mounts the card's device nodes and the libraries in libraryDir.
+  handover: nvidia-runtime
+  # For device-nodes, the host's folder with libcuda.so.1 and libnvidia-ml.so.1.
+  libraryDir: ""
+  # For device-nodes, the host's folder with nvidiactl, nvidia-uvm and nvidia0.
+  deviceDir: /dev
+
+# The device plugin, one on each node.
+node:
+  # Memory to keep back on each card besides what the driver reserves, such as 512Mi. Empty means none.
+  holdBack: ""
+  # The RuntimeClass of NVIDIA's runtime, where it is not the node's default.
+  runtimeClassName: ""
+  # The nodes to run on. Leave out those where another device plugin offers the same cards.
+  nodeSelector: {}
+  # The taints of those nodes.
+  tolerations:
+    - key: nvidia.com/gpu
+      operator: Exists
+  # Keeps the plugin from being evicted before the pods that need it.
+  priorityClassName: system-node-critical
+  # The plugin's requests and limits.
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+    limits: {memory: 128Mi}
+  # Folders on each host.
+  paths:
+    # The kubelet's device plugin sockets.
+    devicePlugins: /var/lib/kubelet/device-plugins
+    # The kubelet's PodResources socket.
+    podResources: /var/lib/kubelet/pod-resources
+    # Each pod's grant and ledger. It should be on tmpfs.
+    pods: /run/gpuslice-pods
+    # Each build of the shim. It must allow execution, and should outlast a reboot.
+    builds: /var/lib/gpuslice
+
+# The admission webhooks.
+controller:
+  # Annotated pods are refused while no replica is ready. Other pods are never affected.
+  replicas: 1
+  # The port that the API server must be able to reach on the controller's pods.
+  port: 8443
+  # The nodes to run on. It needs no card.
+  nodeSelector: {}
+  # The taints of those nodes.
+  tolerations: []
+  # The controller's requests and limits.
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+    limits: {memory: 256Mi}
+
+# The container that is added to each annotated pod.
+sidecar:
+  # The port of its /metrics, which the pod's own containers cannot then use.
+  metricsPort: 19477
+  # Its requests and limits. They are equal so that a Guaranteed pod stays Guaranteed.
+  resources:
+    requests: {cpu: 100m, memory: 64Mi}
+    limits: {cpu: 100m, memory: 64Mi}

@@ -1,0 +1,339 @@
+# Rendered from charts/gpuslice with its default values, by e2e/cluster/lint --fix.
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: gpuslice
+  labels:
+    # The node plugin mounts folders of the host.
+    pod-security.kubernetes.io/enforce: privileged
+---
+# Source: gpuslice/templates/rbac.yaml
+# The controller may touch its own Secret and webhook configurations, and nothing else.
+# The node plugin talks only to the kubelet, and has no account.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: gpuslice-controller
+  namespace: "gpuslice"
+  labels:
+    app.kubernetes.io/name: gpuslice
+    app.kubernetes.io/version: "0.1.0"
+---
+# Source: gpuslice/templates/controller.yaml
+# The controller fills this with its certificate. Making it here spares it the right to create Secrets.
+apiVersion: v1
+kind: Secret
+metadata:
+  name: gpuslice
+  namespace: "gpuslice"
+  labels:
+    app.kubernetes.io/name: gpuslice
+    app.kubernetes.io/version: "0.1.0"
+type: Opaque
+---
+# Source: gpuslice/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: gpuslice-controller
+  labels:
+    app.kubernetes.io/name: gpuslice
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+    resourceNames: [gpuslice]
+    verbs: [get, patch]
+---
+# Source: gpuslice/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata:
+  name: gpuslice-controller
+  labels:
+    app.kubernetes.io/name: gpuslice
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: ClusterRole
+  name: gpuslice-controller
+subjects:
+  - kind: ServiceAccount
+    name: gpuslice-controller
+    namespace: "gpuslice"
+
+---
+# Source: gpuslice/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata:
+  name: gpuslice-controller
+  namespace: "gpuslice"
+  labels:
+    app.kubernetes.io/name: gpuslice
+    app.kubernetes.io/version: "0.1.0"
+rules:
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [gpuslice]
+    verbs: [get, update]
+---
+# Source: gpuslice/templates/rbac.yaml
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: gpuslice-controller
+  namespace: "gpuslice"
+  labels:
+    app.kubernetes.io/name: gpuslice
+    app.kubernetes.io/version: "0.1.0"
+roleRef:
+  apiGroup: rbac.authorization.k8s.io
+  kind: Role
+  name: gpuslice-controller
+subjects:
+  - kind: ServiceAccount
+    name: gpuslice-controller
+    namespace: "gpuslice"
+---
+# Source: gpuslice/templates/controller.yaml
+apiVersion: v1
+kind: Service
+metadata:
+  name: gpuslice
+  namespace: "gpuslice"
+  labels:
+    app.kubernetes.io/name: gpuslice
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  selector:
+    app.kubernetes.io/name: gpuslice
+    app.kubernetes.io/component: controller
+  ports:
+    - name: https
+      port: 443
+      targetPort: https
+---
+# Source: gpuslice/templates/node.yaml
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: gpuslice-node
+  namespace: "gpuslice"
+  labels:
+    app.kubernetes.io/name: gpuslice
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: gpuslice
+      app.kubernetes.io/component: node
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: gpuslice
+        app.kubernetes.io/component: node
+    spec:
+      automountServiceAccountToken: false
+      priorityClassName: "system-node-critical"
+      nodeSelector:
+        kubernetes.io/arch: amd64
+        kubernetes.io/os: linux
+      tolerations:
+        - key: nvidia.com/gpu
+          operator: Exists
+      containers:
+        - name: node
+          image: "gpuslice:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - node
+            - --own-pod=$(POD_NAMESPACE)/$(POD_NAME)
+            - --slice-size=256Mi
+            - "--plugin-dir=/var/lib/kubelet/device-plugins"
+            - "--pod-resources-dir=/var/lib/kubelet/pod-resources"
+            - "--pods-dir=/run/gpuslice-pods"
+            - "--builds-dir=/var/lib/gpuslice"
+          env:
+            - name: POD_NAMESPACE
+              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+            - name: POD_NAME
+              valueFrom: {fieldRef: {fieldPath: metadata.name}}
+            # NVIDIA's runtime gives the plugin NVML and every card, with no privilege.
+            - {name: NVIDIA_VISIBLE_DEVICES, value: all}
+            - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+          resources:
+            limits:
+              memory: 128Mi
+            requests:
+              cpu: 10m
+              memory: 32Mi
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            # The kubelet's sockets belong to root.
+            runAsUser: 0
+            runAsGroup: 0
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            # These two let it remove what a pod's users left in the pod's folder.
+            capabilities: {drop: [ALL], add: [DAC_OVERRIDE, FOWNER]}
+            seccompProfile: {type: RuntimeDefault}
+          # Each folder keeps its host path, because the plugin names files in them to the kubelet.
+          volumeMounts:
+            - {name: device-plugins, mountPath: "/var/lib/kubelet/device-plugins"}
+            - {name: pod-resources, mountPath: "/var/lib/kubelet/pod-resources", readOnly: true}
+            - {name: pods, mountPath: "/run/gpuslice-pods"}
+            - {name: builds, mountPath: "/var/lib/gpuslice"}
+      volumes:
+        - name: device-plugins
+          hostPath: {path: "/var/lib/kubelet/device-plugins", type: Directory}
+        - name: pod-resources
+          hostPath: {path: "/var/lib/kubelet/pod-resources", type: Directory}
+        - name: pods
+          hostPath: {path: "/run/gpuslice-pods", type: DirectoryOrCreate}
+        - name: builds
+          hostPath: {path: "/var/lib/gpuslice", type: DirectoryOrCreate}
+
+---
+# Source: gpuslice/templates/controller.yaml
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: gpuslice-controller
+  namespace: "gpuslice"
+  labels:
+    app.kubernetes.io/name: gpuslice
+    app.kubernetes.io/version: "0.1.0"
+spec:
+  replicas: 1
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: gpuslice
+      app.kubernetes.io/component: controller
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: gpuslice
+        app.kubernetes.io/component: controller
+    spec:
+      serviceAccountName: gpuslice-controller
+      nodeSelector:
+        kubernetes.io/arch: amd64
+        kubernetes.io/os: linux
+      containers:
+        - name: controller
+          image: "gpuslice:0.1.0"
+          imagePullPolicy: IfNotPresent
+          args:
+            - controller
+            - --listen=0.0.0.0:8443
+            - --slice-size=256Mi
+            - "--image=gpuslice:0.1.0"
+            - --image-pull-policy=IfNotPresent
+            - --metrics-port=19477
+            - "--sidecar-resources={\"limits\":{\"cpu\":\"100m\",\"memory\":\"64Mi\"},\"requests\":{\"cpu\":\"100m\",\"memory\":\"64Mi\"}}"
+          ports:
+            - name: https
+              containerPort: 8443
+          readinessProbe:
+            httpGet: {scheme: HTTPS, port: https, path: /healthz}
+            periodSeconds: 2
+          lifecycle:
+            # Keeps answering until the Service has stopped sending reviews here.
+            preStop:
+              sleep: {seconds: 3}
+          resources:
+            limits:
+              memory: 256Mi
+            requests:
+              cpu: 10m
+              memory: 32Mi
+          terminationMessagePolicy: FallbackToLogsOnError
+          securityContext:
+            runAsNonRoot: true
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+
+---
+# Source: gpuslice/templates/webhooks.yaml
+# The controller fills in each webhook's caBundle.
+apiVersion: admissionregistration.k8s.io/v1
+kind: MutatingWebhookConfiguration
+metadata:
+  name: gpuslice
+  labels:
+    app.kubernetes.io/name: gpuslice
+    app.kubernetes.io/version: "0.1.0"
+webhooks:
+  - name: inject.gpuslice.io
+    # A second pass covers the containers that later webhooks add.
+    reinvocationPolicy: IfNeeded
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    timeoutSeconds: 10
+    clientConfig:
+      service:
+        name: gpuslice
+        namespace: "gpuslice"
+        path: /mutate
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods]
+        operations: [CREATE]
+    matchConditions:
+      - name: annotated
+        expression: object.metadata.?annotations.orValue({}).exists(name, name.startsWith('gpuslice.io/'))
+---
+# Source: gpuslice/templates/webhooks.yaml
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingWebhookConfiguration
+metadata:
+  name: gpuslice
+  labels:
+    app.kubernetes.io/name: gpuslice
+    app.kubernetes.io/version: "0.1.0"
+webhooks:
+  - name: verify.gpuslice.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    timeoutSeconds: 10
+    clientConfig:
+      service:
+        name: gpuslice
+        namespace: "gpuslice"
+        path: /validate
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods]
+        operations: [CREATE]
+    matchConditions:
+      - name: annotated
+        expression: object.metadata.?annotations.orValue({}).exists(name, name.startsWith('gpuslice.io/'))
+  # An annotation that is added to a running pod would promise a budget that nothing enforces.
+  - name: update.gpuslice.io
+    admissionReviewVersions: [v1]
+    sideEffects: None
+    failurePolicy: Fail
+    timeoutSeconds: 10
+    clientConfig:
+      service:
+        name: gpuslice
+        namespace: "gpuslice"
+        path: /validate
+    rules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods]
+        operations: [UPDATE]
+    matchConditions:
+      - name: annotations-changed
+        expression: >-
+          [object, oldObject].exists(pod, pod.metadata.?annotations.orValue({}).exists(name,
+          name.startsWith('gpuslice.io/') &&
+          object.metadata.?annotations[?name] != oldObject.metadata.?annotations[?name]))
