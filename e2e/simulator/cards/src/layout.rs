@@ -80,8 +80,6 @@ pub enum State {
     Locked,
     /// Calls block; the memory has left the card.
     Checkpointed,
-    /// A restore failed, and nothing can mend that.
-    Failed,
 }
 
 impl State {
@@ -89,8 +87,7 @@ impl State {
         match word {
             0 => Self::Running,
             1 => Self::Locked,
-            2 => Self::Checkpointed,
-            _ => Self::Failed,
+            _ => Self::Checkpointed,
         }
     }
 }

@@ -179,7 +179,7 @@ impl Card {
 
     /// Whether a process has a context on the card at this moment.
     pub fn hosts(self, process: &Process) -> bool {
-        matches!(process.state, State::Running | State::Locked)
+        process.state != State::Checkpointed
             && self.layout.slots[process.slot].contexts.load(SeqCst) >> self.index & 1 == 1
     }
 

@@ -9,13 +9,14 @@ use simulator_cards::{Card, State, now};
 
 use crate::driver::{UNLOCKED, is_past, lock, sleep_until};
 use crate::error::{Error, Result};
+use crate::memory::region::Origin;
 use crate::process::{Process, process};
 
-/// What left each card at the checkpoint.
-type Saved = Vec<(Card, u64)>;
+/// What left each card at the checkpoint. A restore uses it up, even one that fails.
+type Saved = Option<Vec<(Card, u64)>>;
 
 /// Held throughout each step, so that steps take turns.
-static SAVED: Mutex<Saved> = Mutex::new(Vec::new());
+static SAVED: Mutex<Saved> = Mutex::new(None);
 
 fn supported() -> Result<&'static Process> {
     let process = process()?;
@@ -51,17 +52,20 @@ fn lock_process(pid: u32, timeout_ms: u32) -> Result {
 
 fn checkpoint(pid: u32) -> Result {
     let (Process { machine, member, .. }, mut saved) = begin(pid, State::Locked)?;
+    if lock()?.regions.0.values().any(|region| matches!(region.origin, Origin::Managed { .. })) {
+        return Err(Error::NotSupported);
+    }
     sleep(Duration::from_millis(machine.settings.checkpoint_ms));
-    *saved = machine.cards().map(|card| (card, member.held(card))).collect();
+    let saved = saved.insert(machine.cards().map(|card| (card, member.held(card))).collect());
     saved.iter().for_each(|&(card, bytes)| member.give_back(card, bytes));
     member.set_state(State::Checkpointed);
     Ok(())
 }
 
 fn restore(pid: u32) -> Result {
-    let (Process { machine, member, .. }, saved) = begin(pid, State::Checkpointed)?;
+    let (Process { machine, member, .. }, mut turn) = begin(pid, State::Checkpointed)?;
+    let saved = turn.take().ok_or(Error::OperatingSystem)?;
     if lock()?.has_imports() {
-        member.set_state(State::Failed);
         return Err(Error::InvalidValue);
     }
     let taken = saved.iter().take_while(|&&(card, bytes)| member.take(card, bytes)).count();

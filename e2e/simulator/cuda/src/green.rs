@@ -6,13 +6,17 @@ use simulator_cards::ffi::{In, Out};
 use crate::device::MULTIPROCESSORS;
 use crate::driver::{Handle, answer, new_handle, with};
 use crate::error::require;
+use crate::memory::extent::{Charge, PAGE};
 use crate::process::card;
 
 pub struct Green {
     card: Card,
     pub primary: Handle,
+    _charge: Charge,
 }
 
+/// What a green context takes on top of the primary one.
+const COST: u64 = 3 * PAGE;
 const MULTIPROCESSOR_KIND: u32 = 1;
 /// Multiprocessors are handed out in groups of this many.
 const GROUP: u32 = 8;
@@ -61,8 +65,9 @@ entries! {
         answer(out, |driver| {
             require(description != 0 && flags == 1)?;
             let card = card(device)?;
+            let charge = Charge::take(card, COST)?;
             let primary = driver.retain_primary(card)?;
-            Ok(driver.greens.add(Green { card, primary }))
+            Ok(driver.greens.add(Green { card, primary, _charge: charge }))
         })
     }
     12040 cuCtxFromGreenCtx(out: Out<Handle>, green: Handle) { answer(out, |driver| driver.greens.find(green).map(|_| green)) }

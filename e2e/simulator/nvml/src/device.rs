@@ -79,7 +79,7 @@ entries! {
     nvmlDeviceGetMemoryInfo_v2(device: Device, out: Out<MemoryV2>) {
         let card = device.card()?;
         if out.cast::<u32>().get()? != MEMORY_V2 {
-            return Err(Error::VersionMismatch);
+            return Err(Error::FunctionNotFound);
         }
         let (total, capacity, free) = (card.total(), card.capacity(), card.free());
         Ok(out.set(MemoryV2 { version: MEMORY_V2, total, reserved: total - capacity, free, used: capacity - free })?)

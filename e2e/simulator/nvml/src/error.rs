@@ -12,7 +12,7 @@ pub enum Error {
     NotFound = 6,
     InsufficientSize = 7,
     DriverNotLoaded = 9,
-    VersionMismatch = 25,
+    FunctionNotFound = 13,
 }
 
 pub type Result<T = ()> = std::result::Result<T, Error>;

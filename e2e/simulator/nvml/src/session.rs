@@ -29,7 +29,7 @@ fn init() -> Result {
 pub fn machine() -> Result<&'static Machine> {
     let machine = MACHINE.get().filter(|_| USERS.load(SeqCst) > 0).ok_or(Error::Uninitialized)?;
     while machine.processes().any(|process| {
-        matches!(process.state, State::Checkpointed | State::Failed)
+        process.state == State::Checkpointed
             && process.pid == std::process::id()
             && process.pid_namespace == pid_namespace()
     }) {

@@ -12,8 +12,7 @@ use crate::error::{Error, Result, require};
 
 impl Driver {
     pub fn allocate(&mut self, size: u64) -> Result<u64> {
-        self.refuse_if_unsafe_for_capture()?;
-        let context = self.current()?;
+        let context = self.outside_capture()?.current()?;
         require(size > 0)?;
         let address = context.heap.allocate(size)?;
         let (block, origin) = (Block::new(context.card, size), Origin::Heap { context: context.handle });
@@ -22,8 +21,7 @@ impl Driver {
 
     /// The driver does not count managed memory against a process, so it is host memory here too.
     fn allocate_on_host(&mut self, size: u64, origin: fn(Handle) -> Origin) -> Result<u64> {
-        self.refuse_if_unsafe_for_capture()?;
-        let context = self.current()?;
+        let context = self.outside_capture()?.current()?;
         require(size > 0)?;
         let (memory, origin) = (HostMemory::map(size)?, origin(context.handle));
         let (address, block) = (memory.address(), Block::stored(context.card, size, Store::Host(memory)));
@@ -45,7 +43,7 @@ impl Driver {
 
     /// Frees an allocation, or says until when its context is busy.
     fn free_if_idle(&mut self, address: u64) -> Result<Option<u64>> {
-        self.refuse_if_unsafe_for_capture()?;
+        self.outside_capture()?;
         match self.regions.0.get(&address).map(|region| &region.origin) {
             Some(&(Origin::Heap { context } | Origin::Managed { context })) => {
                 let done = self.context(context)?.timeline.all;

@@ -217,12 +217,12 @@ entries! {
         answer(out, |driver| Ok(driver.pools.table.add(Pool::new(placement.card()?, max_size)?)))
     }
     11020 cuMemPoolDestroy(pool: Handle) { with(|driver| driver.pools.destroy(pool)) }
-    11020 cuMemPoolTrimTo(pool: Handle, keep: u64) { with(|driver| driver.pools.find(pool)?.trim(keep)) }
+    11020 cuMemPoolTrimTo(pool: Handle, keep: u64) { with(|driver| driver.outside_capture()?.pools.find(pool)?.trim(keep)) }
     11020 cuMemPoolGetAttribute(pool: Handle, attribute: u32, out: Out<u64>) {
-        with(|driver| driver.pools.find(pool)?.get(attribute, out))
+        with(|driver| driver.outside_capture()?.pools.find(pool)?.get(attribute, out))
     }
     11020 cuMemPoolSetAttribute(pool: Handle, attribute: u32, value: In<u64>) {
-        with(|driver| driver.pools.find(pool)?.set(attribute, value))
+        with(|driver| driver.outside_capture()?.pools.find(pool)?.set(attribute, value))
     }
     11020 cuMemAllocAsync | 11020 cuMemAllocAsync_ptsz(out: Out<u64>, size: u64, stream: StreamArg) {
         answer(out, |driver| driver.allocate_in_order(size, None, stream.or(DEFAULT)))

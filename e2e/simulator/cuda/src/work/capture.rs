@@ -47,13 +47,14 @@ impl Driver {
     }
 
     /// For calls such as `cuMemAlloc`, which only the relaxed mode allows during a capture.
-    pub fn refuse_if_unsafe_for_capture(&mut self) -> Result {
+    pub fn outside_capture(&mut self) -> Result<&mut Self> {
         let forbids = |capture: &Capture| match THREAD_MODE.get() {
             RELAXED => false,
             _ if capture.thread == this_thread() => capture.mode != RELAXED,
             own => own == GLOBAL && capture.mode == GLOBAL,
         };
-        self.refuse_if_capturing(|stream| stream.capture.as_ref().is_some_and(forbids))
+        self.refuse_if_capturing(|stream| stream.capture.as_ref().is_some_and(forbids))?;
+        Ok(self)
     }
 
     pub fn capture(&mut self, stream: Handle, work: Work) -> Result {

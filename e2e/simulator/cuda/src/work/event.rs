@@ -58,10 +58,10 @@ entries! {
         })
     }
     2000 cuEventQuery(event: Handle) {
-        if is_past(with(|driver| driver.done_of(event))?) { Ok(()) } else { Err(Error::NotReady) }
+        if is_past(with(|driver| driver.outside_capture()?.done_of(event))?) { Ok(()) } else { Err(Error::NotReady) }
     }
     2000 cuEventSynchronize(event: Handle) {
-        sleep_until(with(|driver| driver.done_of(event))?);
+        sleep_until(with(|driver| driver.outside_capture()?.done_of(event))?);
         with(Driver::synchronized)
     }
     3020 cuStreamWaitEvent | 7000 cuStreamWaitEvent_ptsz(stream: StreamArg, event: Handle, _flags: u32) {

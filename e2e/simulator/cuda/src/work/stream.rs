@@ -126,17 +126,23 @@ impl Driver {
         self.done_at(stream)
     }
 
-    /// A fresh context has room for some streams. Further ones take a page for every four.
+    /// Streams take 35 pages for every 128, which the context keeps when they are destroyed.
     fn create_stream(&mut self, context: Handle, flags: u32) -> Result<Handle> {
-        const INCLUDED: usize = 16;
         require(flags <= 1)?;
         let context = self.context(context)?.handle;
         let streams = 1 + self.streams.values().filter(|stream| stream.context == context).count();
         let memory = &mut self.contexts.find(context)?.stream_memory;
-        memory.resize(memory.bytes().max(streams.saturating_sub(INCLUDED).div_ceil(4) as u64 * PAGE))?;
+        memory.resize(memory.bytes().max(streams as u64 * 35 / 128 * PAGE))?;
         let kind = if flags == 1 { Kind::NonBlocking } else { Kind::Blocking };
         Ok(self.streams.add(Stream { context, kind, capture: None, done: 0 }))
     }
+}
+
+fn ask(stream: StreamArg) -> Result<u64> {
+    with(|driver| {
+        let done = driver.observe(stream)?;
+        driver.outside_capture().map(|_| done)
+    })
 }
 
 entries! {
@@ -155,10 +161,10 @@ entries! {
         })
     }
     2000 cuStreamQuery | 7000 cuStreamQuery_ptsz(stream: StreamArg) {
-        if is_past(with(|driver| driver.observe(stream.or(DEFAULT)))?) { Ok(()) } else { Err(Error::NotReady) }
+        if is_past(ask(stream.or(DEFAULT))?) { Ok(()) } else { Err(Error::NotReady) }
     }
     2000 cuStreamSynchronize | 7000 cuStreamSynchronize_ptsz(stream: StreamArg) {
-        sleep_until(with(|driver| driver.observe(stream.or(DEFAULT)))?);
+        sleep_until(ask(stream.or(DEFAULT))?);
         with(Driver::synchronized)
     }
     9020 cuStreamGetCtx | 9020 cuStreamGetCtx_ptsz(stream: StreamArg, out: Out<Handle>) {
