@@ -1,0 +1,97 @@
+"""Parked processes hold nothing and wake intact, so more of them fit than the budget could hold."""
+
+import statistics
+
+import pytest
+from harness.run import Run
+from harness.units import GIB, MIB, mib, verdict
+from harness.watch import MODULE_OVERSHOOT, Peak, describe_counters
+
+MAX_WAIT = 2
+# PyTorch asks again after a refusal, and each of its calls may wait for the deadline.
+LATEST_REFUSAL = 2 * MAX_WAIT + 2
+
+
+def park(run, process):
+    run.gpuslice("reclaim", "--force")
+    (entry,) = (entry for entry in run.status()["processes"] if entry["pid"] == process.pid)
+    assert entry["state"] == "parked", entry
+    assert sum(card["total"] for card in entry["cards"]) == 0
+    assert run.held().get(process.pid, 0) == 0
+
+
+def spread(seconds):
+    return f"{statistics.median(seconds):.3f} s ({min(seconds):.3f} to {max(seconds):.3f})"
+
+
+@pytest.mark.timed
+def test_a_parked_process_holds_nothing_and_wakes_with_its_data(figure):
+    with Run(None) as plain, Run(4 * GIB) as run:
+        equal, process = plain.python("notebook"), run.python("notebook")
+        # With its context, each comes to about 1 GiB.
+        equal.ready().ask("hold", 400 * MIB)
+        checksum = process.ready().ask("hold", 400 * MIB)["sum"]
+        figure(
+            f"holds {mib(run.held()[process.pid])}; its equal without gpuslice {mib(plain.held()[equal.pid])}"
+        )
+        ours, drivers = [], []
+        for _ in range(5):
+            equal.ask("driver_checkpoint")
+            drivers.append(equal.ask("driver_restore")["seconds"])
+            park(run, process)
+            ours.append(process.ask("synchronize")["seconds"])
+            assert run.held()[process.pid] >= 400 * MIB, "the timed call was the one that woke it"
+            assert process.ask("checksum")["sum"] == checksum
+        ratio = statistics.median(ours) / statistics.median(drivers)
+        figure(f"0 MiB while parked; wakes in {spread(ours)}; the driver's own restore {spread(drivers)}")
+        figure(f"{ratio:.2f} x, target 1.15: {verdict(ratio, 1.15)}")
+        park(run, process)
+        process.quit()
+
+
+@pytest.mark.long
+@pytest.mark.timeout(180)
+def test_eight_notebooks_of_2_gib_take_turns_under_6_gib(figure):
+    budget = 6 * GIB
+    with Run(budget) as run:
+        notebooks = [run.python("notebook") for _ in range(8)]
+        with Peak(run) as peak:
+            checksums = [notebook.ready().ask("hold", 2 * GIB)["sum"] for notebook in notebooks]
+            answers = [notebook.ask("checksum") for notebook in notebooks]
+        counters = run.status()["counters"]
+        figure(
+            f"NVML peak {mib(peak.size)}; a turn takes {spread([answer['seconds'] for answer in answers])}"
+        )
+        figure(describe_counters(counters))
+        assert None not in checksums
+        assert [answer["sum"] for answer in answers] == checksums
+        assert counters["reclaims"]["park"]["count"] >= 6
+        assert peak.size <= budget + MODULE_OVERSHOOT
+
+
+def test_two_busy_notebooks_that_cannot_both_grow_are_refused_by_the_deadline(figure):
+    with Run(6 * GIB, "--max-wait", f"{MAX_WAIT}s") as run:
+        notebooks = [run.python("notebook") for _ in range(2)]
+        checksums = [notebook.ready().ask("hold", 2 * GIB)["sum"] for notebook in notebooks]
+        for notebook in notebooks:
+            notebook.ask("keep_busy")
+        for notebook in notebooks:
+            notebook.send("allocate", 2 * GIB)
+        answers = [notebook.expect("allocate", LATEST_REFUSAL) for notebook in notebooks]
+        figure(f"answered after {spread([answer['seconds'] for answer in answers])}; --max-wait {MAX_WAIT}s")
+        assert [answer["granted"] for answer in answers] == [False, False]
+        assert [notebook.ask("checksum")["sum"] for notebook in notebooks] == checksums
+
+
+def test_a_wake_beside_a_busy_notebook_is_refused_and_succeeds_once_there_is_room(figure):
+    with Run(2560 * MIB, "--max-wait", f"{MAX_WAIT}s") as run:
+        sleeper, busy = run.python("notebook"), run.python("notebook")
+        checksum = sleeper.ready().ask("hold", GIB)["sum"]
+        park(run, sleeper)
+        busy.ready().ask("hold", GIB)
+        busy.ask("keep_busy")
+        answer = sleeper.ask("checksum")
+        figure(f"answered after {answer['seconds']:.1f} s; --max-wait {MAX_WAIT}s")
+        assert answer["sum"] is None, "there was no room, so the call gets out-of-memory"
+        busy.quit()
+        assert sleeper.ask("checksum")["sum"] == checksum
