@@ -244,6 +244,16 @@ def test_large_allocations_take_no_host_memory(machine):
     assert client("resident()") - before < 8 * MIB
 
 
+def test_managed_memory_leaves_the_card_when_freed(machine):
+    client = machine.started()
+    address = client("get(cuda.cuMemAllocManaged, 64 * MIB, 1)")
+    assert machine.used() == CONTEXT
+    assert client(f"call(cuda.cuMemsetD8_v2, {address}, 1, 1), listed()") == [0, [[client.pid, CONTEXT]]]
+    assert machine.used() == CONTEXT + 64 * MIB
+    assert client(f"free({address}), listed()") == [None, [[client.pid, CONTEXT]]]
+    assert machine.used() == CONTEXT
+
+
 def test_nvml_can_list_host_pids(machine):
     machine.create("--nvml-pids host")
     client = machine.started()

@@ -13,7 +13,7 @@ pub const MAX_PROCESSES: usize = 2048;
 pub(crate) const MAX_HOLDS: usize = 1 << 16;
 
 /// Names the layout: change the digit when the layout changes.
-pub(crate) const MAGIC: [u8; 8] = *b"gpu-sim1";
+pub(crate) const MAGIC: [u8; 8] = *b"gpu-sim2";
 
 #[repr(C)]
 pub(crate) struct Layout {
@@ -53,6 +53,8 @@ pub(crate) struct Slot {
     pub state: AtomicU32,
     /// A bit for each card on which the process has a context.
     pub contexts: AtomicU32,
+    /// How much of what it holds on each card NVML does not put down to it.
+    pub unlisted_mib: [AtomicU32; MAX_CARDS],
 }
 
 /// One process's hold on one shared block; see `hold`.

@@ -177,6 +177,12 @@ impl Card {
         (inherited + self.layout.accounts[self.index].held_mib(process.slot)) * MIB
     }
 
+    /// The part of [`held_by`](Self::held_by) that NVML reports.
+    pub fn listed_for(self, process: &Process) -> u64 {
+        let unlisted = self.layout.slots[process.slot].unlisted_mib[self.index].load(SeqCst);
+        self.held_by(process).saturating_sub(u64::from(unlisted) * MIB)
+    }
+
     /// Whether a process has a context on the card at this moment.
     pub fn hosts(self, process: &Process) -> bool {
         process.state != State::Checkpointed

@@ -17,6 +17,7 @@ impl Member {
         let member = Self { layout: machine.layout, slot: life::claim(machine.layout)? };
         member.set_state(State::Running);
         member.entry().contexts.store(0, SeqCst);
+        member.entry().unlisted_mib.iter().for_each(|unlisted| unlisted.store(0, SeqCst));
         member.entry().serial.store(machine.layout.joined.fetch_add(1, SeqCst), SeqCst);
         member.entry().pid_namespace.store(pid_namespace(), SeqCst);
         member.entry().pid.store(std::process::id(), SeqCst);
@@ -42,6 +43,11 @@ impl Member {
     /// The bytes that this process holds of a card.
     pub fn held(&self, card: Card) -> u64 {
         self.layout.accounts[card.index].held_mib(self.slot) * MIB
+    }
+
+    /// Changes how many of the bytes that this process holds are left out of NVML's figure for it.
+    pub fn add_unlisted(&self, card: Card, bytes: i64) {
+        self.entry().unlisted_mib[card.index].fetch_add((bytes / MIB as i64) as u32, SeqCst);
     }
 
     /// Publishes whether this process has a context on a card, which is what makes NVML list it.

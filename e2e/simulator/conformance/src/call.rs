@@ -20,6 +20,7 @@ pub const NOT_SUPPORTED: u32 = 801;
 pub const CAPTURE_UNSUPPORTED: u32 = 900;
 pub const CAPTURE_INVALIDATED: u32 = 901;
 pub const CAPTURE_IMPLICIT: u32 = 906;
+pub const UNKNOWN: u32 = 999;
 
 /// What can be passed in an integer register.
 pub trait Word {

@@ -7,8 +7,8 @@ use std::time::Duration;
 use simulator_cards::ffi::{In, Out};
 use simulator_cards::{Card, State, now};
 
-use crate::driver::{UNLOCKED, is_past, lock, sleep_until};
-use crate::error::{Error, Result};
+use crate::driver::{Driver, UNLOCKED, is_past, lock, sleep_until};
+use crate::error::{Error, Result, require};
 use crate::memory::region::Origin;
 use crate::process::{Process, process};
 
@@ -17,6 +17,23 @@ type Saved = Option<Vec<(Card, u64)>>;
 
 /// Held throughout each step, so that steps take turns.
 static SAVED: Mutex<Saved> = Mutex::new(None);
+
+impl Driver {
+    /// Freeing managed memory only changes the error.
+    fn allows_checkpoint(&self) -> Result {
+        if self.regions.0.values().any(|region| matches!(region.origin, Origin::Managed { .. })) {
+            return Err(Error::NotSupported);
+        }
+        if self.had_managed_memory { Err(Error::Unknown) } else { Ok(()) }
+    }
+
+    fn allows_restore(&self) -> Result {
+        require(!self.regions.0.values().any(|region| matches!(region.origin, Origin::Ipc { .. })))?;
+        let mapped = self.regions.0.values().map(|region| &region.block);
+        let mut blocks = mapped.chain(self.vmm.handles.values().map(|(block, _)| block));
+        if blocks.any(|block| block.borrow().imported) { Err(Error::NotSupported) } else { Ok(()) }
+    }
+}
 
 fn supported() -> Result<&'static Process> {
     let process = process()?;
@@ -52,9 +69,7 @@ fn lock_process(pid: u32, timeout_ms: u32) -> Result {
 
 fn checkpoint(pid: u32) -> Result {
     let (Process { machine, member, .. }, mut saved) = begin(pid, State::Locked)?;
-    if lock()?.regions.0.values().any(|region| matches!(region.origin, Origin::Managed { .. })) {
-        return Err(Error::NotSupported);
-    }
+    lock()?.allows_checkpoint()?;
     sleep(Duration::from_millis(machine.settings.checkpoint_ms));
     let saved = saved.insert(machine.cards().map(|card| (card, member.held(card))).collect());
     saved.iter().for_each(|&(card, bytes)| member.give_back(card, bytes));
@@ -65,9 +80,7 @@ fn checkpoint(pid: u32) -> Result {
 fn restore(pid: u32) -> Result {
     let (Process { machine, member, .. }, mut turn) = begin(pid, State::Checkpointed)?;
     let saved = turn.take().ok_or(Error::OperatingSystem)?;
-    if lock()?.has_imports() {
-        return Err(Error::InvalidValue);
-    }
+    lock()?.allows_restore()?;
     let taken = saved.iter().take_while(|&&(card, bytes)| member.take(card, bytes)).count();
     if taken < saved.len() {
         saved[..taken].iter().for_each(|&(card, bytes)| member.give_back(card, bytes));

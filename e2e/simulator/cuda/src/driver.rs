@@ -72,6 +72,7 @@ pub struct Driver {
     pub primaries: [Primary; MAX_CARDS],
     pub greens: Table<Green>,
     pub regions: Regions,
+    pub had_managed_memory: bool,
     pub vmm: Vmm,
     /// Opened at the first use of IPC.
     pub state_file: Option<Rc<File>>,

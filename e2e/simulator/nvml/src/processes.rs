@@ -31,7 +31,7 @@ fn list<T: Copy>(device: Device, count: Out<u32>, out: Out<T>, row: fn(RowV1) ->
         .map(|process| {
             row(RowV1 {
                 pid: if settings.lists_host_pids() { process.host_pid } else { process.pid },
-                used: if settings.reports_usage() { card.held_by(&process) } else { u64::MAX },
+                used: if settings.reports_usage() { card.listed_for(&process) } else { u64::MAX },
             })
         })
         .collect();

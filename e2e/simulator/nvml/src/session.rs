@@ -25,11 +25,11 @@ fn init() -> Result {
     machine().map(drop)
 }
 
-/// The machine, once this process is not checkpointed.
+/// The machine, once the checkpoint API does not have this process locked.
 pub fn machine() -> Result<&'static Machine> {
     let machine = MACHINE.get().filter(|_| USERS.load(SeqCst) > 0).ok_or(Error::Uninitialized)?;
     while machine.processes().any(|process| {
-        process.state == State::Checkpointed
+        process.state != State::Running
             && process.pid == std::process::id()
             && process.pid_namespace == pid_namespace()
     }) {

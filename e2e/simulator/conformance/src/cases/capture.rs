@@ -47,7 +47,7 @@ fn some_calls_spoil_a_capture_unless_relaxed() {
         ("read a pool", UnlessRelaxed, &|| code!(cuMemPoolGetAttribute(pool, 5, &mut 0u64))),
         ("set a pool", UnlessRelaxed, &|| code!(cuMemPoolSetAttribute(pool, 4, &0u64))),
         ("trim a pool", UnlessRelaxed, &|| code!(cuMemPoolTrimTo(pool, 0))),
-        ("trim graphs", UnlessRelaxed, &|| code!(cuDeviceGraphMemTrim(0))),
+        ("trim graphs", Never, &|| code!(cuDeviceGraphMemTrim(0))),
         ("set a limit", UnlessRelaxed, &|| code!(cuCtxSetLimit(0, 1024))),
         ("read a limit", Never, &|| code!(cuCtxGetLimit(&mut 0u64, 0))),
         ("read memory", Never, &|| code!(cuMemGetInfo_v2(&mut 0u64, &mut 0u64))),

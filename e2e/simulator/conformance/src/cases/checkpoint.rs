@@ -10,7 +10,7 @@ use crate::peer::{Peer, listen, reply};
 
 cases! {
     Together: a_checkpoint_empties_the_card_and_keeps_the_data, steps_out_of_order_are_refused,
-        a_lock_blocks_cuda_calls, nvml_answers_while_locked, a_checkpoint_blocks_cuda_calls,
+        a_lock_blocks_cuda_calls, a_lock_blocks_nvml_calls, a_checkpoint_blocks_cuda_calls,
         a_checkpoint_blocks_nvml_calls, a_call_blocked_by_the_lock_survives_a_checkpoint,
         a_lock_waits_for_queued_work, an_open_import_ruins_the_restore, a_closed_import_does_no_harm,
         managed_memory_prevents_a_checkpoint, an_exported_handle_does_no_harm, an_imported_handle_ruins_the_restore;
@@ -110,10 +110,12 @@ fn a_lock_blocks_cuda_calls() {
     same!((step("Unlock"), call.join().ok()), ((0, RUNNING), Some(0)));
 }
 
-fn nvml_answers_while_locked() {
+fn a_lock_blocks_nvml_calls() {
     gpu::start();
     let meter = Meter::new();
-    same!((step("Lock"), meter.own(), step("Unlock")), ((0, LOCKED), Some(518), (0, RUNNING)));
+    same!(step("Lock"), (0, LOCKED));
+    let call = blocked(move || meter.grown() as u32);
+    same!((step("Unlock"), call.join().ok()), ((0, RUNNING), Some(0)));
 }
 
 fn a_checkpoint_blocks_cuda_calls() {
@@ -193,8 +195,7 @@ fn managed_memory_prevents_a_checkpoint() {
     let managed = get!(cuMemAllocManaged(out, 2 * MIB, 1));
     same!(["Lock", "Checkpoint", "Unlock"].map(step), [(0, LOCKED), (NOT_SUPPORTED, LOCKED), (0, RUNNING)]);
     ok!(cuMemFree_v2(managed));
-    park();
-    wake();
+    same!(["Lock", "Checkpoint", "Unlock"].map(step), [(0, LOCKED), (UNKNOWN, LOCKED), (0, RUNNING)]);
 }
 
 fn an_exported_handle_does_no_harm() {
@@ -211,7 +212,7 @@ fn import_and_park() {
     gpu::map(get!(cuMemImportFromShareableHandle(out, descriptor, 1)), sharing::SIZE);
     sharing::close(descriptor);
     park();
-    same!(step("Restore"), (INVALID_VALUE, CHECKPOINTED));
+    same!(step("Restore"), (NOT_SUPPORTED, CHECKPOINTED));
     is_lost();
     reply(&[]);
     leave();

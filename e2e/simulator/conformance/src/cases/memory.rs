@@ -4,9 +4,9 @@ use crate::call::*;
 use crate::gpu::{self, MIB, Meter, ON_CARD};
 
 cases! {
-    Together: allocations_take_whole_pages, data_moves, managed_and_pinned_memory_are_not_counted,
+    Together: allocations_take_whole_pages, data_moves, nvml_omits_managed_and_pinned_memory,
         created_memory_lives_while_held_or_mapped;
-    Alone: the_card_counts_what_its_processes_hold;
+    Alone: the_card_counts_what_its_processes_hold, managed_memory_fills_the_card_once_touched;
 }
 
 fn allocations_take_whole_pages() {
@@ -65,7 +65,7 @@ fn data_moves() {
     fails!(cuMemsetD8_v2(4096, 0, 1), INVALID_VALUE);
 }
 
-fn managed_and_pinned_memory_are_not_counted() {
+fn nvml_omits_managed_and_pinned_memory() {
     gpu::start();
     let meter = Meter::new();
     let managed = get!(cuMemAllocManaged(out, 8 * MIB, 1));
@@ -123,4 +123,13 @@ fn the_card_counts_what_its_processes_hold() {
     gpu::allocate(1024 * MIB);
     same!(before - free(), 1024);
     within!(before - meter.free(), 1023..=1025);
+}
+
+fn managed_memory_fills_the_card_once_touched() {
+    gpu::start();
+    let free = || get!(cuMemGetInfo_v2(out, &mut 0u64)) as i64;
+    let before = free();
+    gpu::fill(get!(cuMemAllocManaged(out, 64 * MIB, 1)), 1, 16 * MIB);
+    // The real driver takes room in larger steps.
+    within!((before - free()) >> 20, 64..=128);
 }

@@ -58,6 +58,25 @@ impl Drop for Charge {
     }
 }
 
+/// Pages that fill the card but that NVML puts down to no process, as it does with managed memory.
+pub struct Unlisted(Charge);
+
+impl Unlisted {
+    pub fn take(card: Card, bytes: u64) -> Result<Self> {
+        let charge = Charge::take(card, round_up(bytes, PAGE)?)?;
+        process()?.member.add_unlisted(card, charge.bytes as i64);
+        Ok(Self(charge))
+    }
+}
+
+impl Drop for Unlisted {
+    fn drop(&mut self) {
+        if let Ok(process) = process() {
+            process.member.add_unlisted(self.0.card, -(self.0.bytes as i64));
+        }
+    }
+}
+
 /// Whole pages of device addresses. The host has nothing there, so using one as a host pointer crashes.
 pub struct Span {
     pub start: u64,

@@ -54,7 +54,7 @@ impl GraphPool {
 entries! {
     11040 cuDeviceGraphMemTrim(device: i32) {
         with(|driver| {
-            let pool = &mut driver.outside_capture()?.graph_pools[card(device)?.index];
+            let pool = &mut driver.graph_pools[card(device)?.index];
             pool.reserved.as_mut().map_or(Ok(()), |reserved| reserved.resize(pool.leased.get()))
         })
     }

@@ -1,5 +1,7 @@
 //! Plain, pitched, managed and pinned allocations, and freeing by address.
 
+use std::cell::OnceCell;
+
 use simulator_cards::ffi::Out;
 
 use super::block::Block;
@@ -19,7 +21,7 @@ impl Driver {
         Ok(self.regions.add(address, block, origin))
     }
 
-    /// The driver does not count managed memory against a process, so it is host memory here too.
+    /// For managed and pinned memory, which the program can touch directly.
     fn allocate_on_host(&mut self, size: u64, origin: fn(Handle) -> Origin) -> Result<u64> {
         let context = self.outside_capture()?.current()?;
         require(size > 0)?;
@@ -45,7 +47,7 @@ impl Driver {
     fn free_if_idle(&mut self, address: u64) -> Result<Option<u64>> {
         self.outside_capture()?;
         match self.regions.0.get(&address).map(|region| &region.origin) {
-            Some(&(Origin::Heap { context } | Origin::Managed { context })) => {
+            Some(&(Origin::Heap { context } | Origin::Managed { context, .. })) => {
                 let done = self.context(context)?.timeline.all;
                 if !is_past(done) {
                     return Ok(Some(done));
@@ -98,7 +100,10 @@ entries! {
     }
     6000 cuMemAllocManaged(out: Out<u64>, size: u64, flags: u32) {
         require(matches!(flags, 1 | 2))?;
-        answer(out, |driver| driver.allocate_on_host(size, |context| Origin::Managed { context }))
+        answer(out, |driver| {
+            let origin = |context| Origin::Managed { context, on_card: OnceCell::new() };
+            driver.allocate_on_host(size, origin).inspect(|_| driver.had_managed_memory = true)
+        })
     }
     3020 cuMemFree_v2(address: u64) { free(address) }
 

@@ -1,10 +1,11 @@
 //! The device addresses that are in use, and reading and writing through them.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use super::block::SharedBlock;
-use super::extent::Span;
+use super::extent::{Span, Unlisted};
 use super::graph_pool::Lease;
 use super::store::Store;
 use crate::driver::Handle;
@@ -19,12 +20,24 @@ pub struct Region {
 /// The call that made a region, which decides how it goes.
 pub enum Origin {
     Heap { context: Handle },
-    Managed { context: Handle },
+    Managed { context: Handle, on_card: OnceCell<Unlisted> },
     Pinned { context: Handle },
     Ipc { context: Handle, opened: u32, _span: Span },
     Mapped { handle: Handle, accessible: bool },
     Pool { pool: Handle },
     Graph { _lease: Rc<Lease>, _span: Rc<Span> },
+}
+
+impl Region {
+    /// Managed memory moves to the card when the device first touches it, if there is room.
+    fn migrate(&self) {
+        if let Origin::Managed { on_card, .. } = &self.origin
+            && on_card.get().is_none()
+            && let Ok(pages) = Unlisted::take(self.block.borrow().card, self.size)
+        {
+            let _ = on_card.set(pages);
+        }
+    }
 }
 
 #[derive(Default)]
@@ -46,7 +59,7 @@ impl Regions {
     pub fn drop_context(&mut self, gone: Handle) {
         self.0.retain(|_, region| match region.origin {
             Origin::Heap { context }
-            | Origin::Managed { context }
+            | Origin::Managed { context, .. }
             | Origin::Pinned { context }
             | Origin::Ipc { context, .. } => context != gone,
             _ => true,
@@ -70,6 +83,7 @@ impl Regions {
                 Origin::Mapped { accessible, .. } => accessible,
                 _ => here == length,
             })?;
+            region.migrate();
             visitor(&mut region.block.borrow_mut().store, offset, done as usize..(done + here) as usize)?;
             done += here;
         }

@@ -69,11 +69,6 @@ fn pages_of(size: u64) -> u64 {
 }
 
 impl Driver {
-    pub fn has_imports(&self) -> bool {
-        let mapped = self.regions.0.values().map(|region| &region.block);
-        mapped.chain(self.vmm.handles.values().map(|(block, _)| block)).any(|block| block.borrow().imported)
-    }
-
     fn state_file(&mut self) -> Result<Rc<File>> {
         let file =
             self.state_file.take().map_or_else(|| Ok::<_, Error>(Rc::new(process()?.machine.file()?)), Ok)?;
