@@ -96,7 +96,9 @@ entries! {
         Ok(out.set(supported()?.machine.process(pid).ok_or(Error::NotInitialized)?.state as u32)?)
     }
     // The arguments' structure begins with the timeout.
-    12080 cuCheckpointProcessLock(pid: u32, timeout_ms: In<u32>) { lock_process(pid, timeout_ms.get().unwrap_or(0)) }
+    12080 cuCheckpointProcessLock(pid: u32, timeout_ms: In<u32>) {
+        lock_process(pid, timeout_ms.get().unwrap_or(0))
+    }
     12080 cuCheckpointProcessCheckpoint(pid: u32, _arguments: usize) { checkpoint(pid) }
     12080 cuCheckpointProcessRestore(pid: u32, _arguments: usize) { restore(pid) }
     12080 cuCheckpointProcessUnlock(pid: u32, _arguments: usize) {

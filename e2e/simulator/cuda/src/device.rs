@@ -50,5 +50,7 @@ entries! {
         Ok(out.set(card(device)?.capacity().try_into().unwrap_or(u32::MAX))?)
     }
     3020 cuDeviceTotalMem_v2(out: Out<u64>, device: i32) { Ok(out.set(card(device)?.capacity())?) }
-    2000 cuDeviceGetAttribute(out: Out<u32>, which: u32, device: i32) { Ok(out.set(attribute(which, device)?)?) }
+    2000 cuDeviceGetAttribute(out: Out<u32>, which: u32, device: i32) {
+        Ok(out.set(attribute(which, device)?)?)
+    }
 }

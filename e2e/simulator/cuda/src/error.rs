@@ -13,7 +13,9 @@ macro_rules! errors {
 
         /// The name and the description of a code, each with its terminator.
         fn describe(code: u32) -> Option<[&'static str; 2]> {
-            let errors = [$((Error::$variant, [concat!("CUDA_ERROR_", $name, "\0"), concat!($text, "\0")])),*];
+            let errors = [$(
+                (Error::$variant, [concat!("CUDA_ERROR_", $name, "\0"), concat!($text, "\0")])
+            ),*];
             let known = errors.into_iter().find(|&(error, _)| error as u32 == code);
             if code == 0 { Some(["CUDA_SUCCESS\0", "no error\0"]) } else { known.map(|(_, words)| words) }
         }
@@ -75,6 +77,10 @@ fn answer(out: Out<*const c_char>, words: Option<&'static str>) -> Result {
 }
 
 entries! {
-    6000 cuGetErrorName(code: u32, out: Out<*const c_char>) { answer(out, describe(code).map(|words| words[0])) }
-    6000 cuGetErrorString(code: u32, out: Out<*const c_char>) { answer(out, describe(code).map(|words| words[1])) }
+    6000 cuGetErrorName(code: u32, out: Out<*const c_char>) {
+        answer(out, describe(code).map(|words| words[0]))
+    }
+    6000 cuGetErrorString(code: u32, out: Out<*const c_char>) {
+        answer(out, describe(code).map(|words| words[1]))
+    }
 }

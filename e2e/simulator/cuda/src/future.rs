@@ -11,7 +11,18 @@ pub const VERSION: i32 = 99000;
 entries! {
     // Five of the integers travel on the stack, and the float in a vector register.
     2000 cuEchoFuture(
-        out: Out<[f64; 11]>, a: i64, b: i64, c: i64, d: i64, e: i64, f: i64, g: i64, h: i64, i: i64, j: i64, x: f32,
+        out: Out<[f64; 11]>,
+        a: i64,
+        b: i64,
+        c: i64,
+        d: i64,
+        e: i64,
+        f: i64,
+        g: i64,
+        h: i64,
+        i: i64,
+        j: i64,
+        x: f32,
     ) {
         with(|_| {
             out.cast().set([a, b, c, d, e, f, g, h, i, j].map(|integer| integer as f64))?;

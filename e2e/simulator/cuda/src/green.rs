@@ -44,7 +44,12 @@ entries! {
         Ok(out.set(Resource::of(MULTIPROCESSORS))?)
     }
     12040 cuDevSmResourceSplitByCount(
-        out: Out<Resource>, count: Out<u32>, whole: In<Resource>, rest: Out<Resource>, _flags: u32, least: u32,
+        out: Out<Resource>,
+        count: Out<u32>,
+        whole: In<Resource>,
+        rest: Out<Resource>,
+        _flags: u32,
+        least: u32,
     ) {
         let whole = whole.get()?.multiprocessors;
         require(least <= whole)?;
@@ -58,7 +63,9 @@ entries! {
         Ok(count.set(groups)?)
     }
     12040 cuDevResourceGenerateDesc(out: Out<Handle>, resources: In<Resource>, count: u32) {
-        require(count > 0 && resources.items(count as usize)?.iter().all(|one| one.kind == MULTIPROCESSOR_KIND))?;
+        require(
+            count > 0 && resources.items(count as usize)?.iter().all(|one| one.kind == MULTIPROCESSOR_KIND),
+        )?;
         Ok(out.set(new_handle())?)
     }
     12040 cuGreenCtxCreate(out: Out<Handle>, description: Handle, device: i32, flags: u32) {
@@ -70,7 +77,9 @@ entries! {
             Ok(driver.greens.add(Green { card, primary, _charge: charge }))
         })
     }
-    12040 cuCtxFromGreenCtx(out: Out<Handle>, green: Handle) { answer(out, |driver| driver.greens.find(green).map(|_| green)) }
+    12040 cuCtxFromGreenCtx(out: Out<Handle>, green: Handle) {
+        answer(out, |driver| driver.greens.find(green).map(|_| green))
+    }
     12040 cuGreenCtxDestroy(green: Handle) {
         with(|driver| {
             let card = driver.greens.take(green)?.card;

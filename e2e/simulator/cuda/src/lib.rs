@@ -1,8 +1,8 @@
 //! A stand-in for `libcuda.so.1` on simulated cards.
 //!
 //! `process` joins the machine at `cuInit`. Everything else that the process has made is in one
-//! [`driver::Driver`] behind one lock, which no call holds while it waits. Card memory is always held
-//! through a [`memory::extent::Charge`], so dropping an object is what frees it. Work takes effect when
+//! `Driver` behind one lock, which no call holds while it waits. Card memory is always held
+//! through a `Charge`, so dropping an object is what frees it. Work takes effect when
 //! it is submitted; only its completion time is simulated.
 
 #![allow(unsafe_code)]

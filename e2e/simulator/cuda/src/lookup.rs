@@ -69,7 +69,13 @@ entries! {
     11030 cuGetProcAddress(name: In<u8>, out: Out<*const ()>, version: i32, flags: u64) {
         if look_up(name, out, version, flags)? == Status::Found { Ok(()) } else { Err(Error::NotFound) }
     }
-    12000 cuGetProcAddress_v2(name: In<u8>, out: Out<*const ()>, version: i32, flags: u64, status: Out<Status>) {
+    12000 cuGetProcAddress_v2(
+        name: In<u8>,
+        out: Out<*const ()>,
+        version: i32,
+        flags: u64,
+        status: Out<Status>,
+    ) {
         status.offer(look_up(name, out, version, flags)?);
         Ok(())
     }

@@ -62,7 +62,9 @@ entries! {
         let card = machine()?.cards().find(|card| card.uuid_text().as_bytes() == uuid);
         Ok(out.set(Device::of(card.ok_or(Error::NotFound)?))?)
     }
-    nvmlDeviceGetUUID(device: Device, out: Out<u8>, room: u32) { answer(out, room, &device.card()?.uuid_text()) }
+    nvmlDeviceGetUUID(device: Device, out: Out<u8>, room: u32) {
+        answer(out, room, &device.card()?.uuid_text())
+    }
     nvmlDeviceGetName(device: Device, out: Out<u8>, room: u32) {
         device.card()?;
         answer(out, room, CARD_NAME)
@@ -82,7 +84,13 @@ entries! {
             return Err(Error::FunctionNotFound);
         }
         let (total, capacity, free) = (card.total(), card.capacity(), card.free());
-        Ok(out.set(MemoryV2 { version: MEMORY_V2, total, reserved: total - capacity, free, used: capacity - free })?)
+        Ok(out.set(MemoryV2 {
+            version: MEMORY_V2,
+            total,
+            reserved: total - capacity,
+            free,
+            used: capacity - free,
+        })?)
     }
     nvmlDeviceGetUtilizationRates(device: Device, out: Out<[u32; 2]>) {
         Ok(out.set([if device.card()?.is_busy() { 100 } else { 0 }, 0])?)
@@ -93,5 +101,7 @@ entries! {
         Ok(pending.set(0)?)
     }
     // Simulated cards raise no Xid or ECC events.
-    nvmlDeviceGetSupportedEventTypes(device: Device, _out: Out<u64>) { device.card().and(Err(Error::NotSupported)) }
+    nvmlDeviceGetSupportedEventTypes(device: Device, _out: Out<u64>) {
+        device.card().and(Err(Error::NotSupported))
+    }
 }

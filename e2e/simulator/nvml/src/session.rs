@@ -52,7 +52,10 @@ entries! {
     nvmlInit_v2() { init() }
     nvmlInitWithFlags(_flags: u32) { init() }
     nvmlShutdown() {
-        USERS.fetch_update(SeqCst, SeqCst, |users| users.checked_sub(1)).map(drop).or(Err(Error::Uninitialized))
+        USERS
+            .fetch_update(SeqCst, SeqCst, |users| users.checked_sub(1))
+            .map(drop)
+            .or(Err(Error::Uninitialized))
     }
     nvmlSystemGetDriverVersion(out: Out<u8>, room: u32) {
         machine()?;

@@ -13,7 +13,8 @@ cases! {
         a_lock_blocks_cuda_calls, a_lock_blocks_nvml_calls, a_checkpoint_blocks_cuda_calls,
         a_checkpoint_blocks_nvml_calls, a_call_blocked_by_the_lock_survives_a_checkpoint,
         a_lock_waits_for_queued_work, an_open_import_ruins_the_restore, a_closed_import_does_no_harm,
-        managed_memory_prevents_a_checkpoint, an_exported_handle_does_no_harm, an_imported_handle_ruins_the_restore;
+        managed_memory_prevents_a_checkpoint, an_exported_handle_does_no_harm,
+        an_imported_handle_ruins_the_restore;
     Alone: a_restore_without_room_fails_for_good;
     Peer: watch_a_process, export_memory, import_and_park, fill_the_card;
 }

@@ -4,7 +4,8 @@ use crate::call::*;
 use crate::gpu::{self, Meter};
 
 cases! {
-    Together: a_launch_uses_all_its_arguments, a_module_takes_memory_for_its_globals, a_big_frame_grows_the_context;
+    Together: a_launch_uses_all_its_arguments, a_module_takes_memory_for_its_globals,
+        a_big_frame_grows_the_context;
     Alone: recursion_faults_without_a_stack;
 }
 

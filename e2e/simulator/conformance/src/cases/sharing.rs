@@ -5,7 +5,8 @@ use crate::gpu::{self, EXPORTABLE, MIB, Meter, ON_CARD};
 use crate::peer::{Peer, listen, reply};
 
 cases! {
-    Together: an_ipc_importer_pays_only_after_the_exporter_frees, a_handle_importer_pays_only_after_the_exporter_releases;
+    Together: an_ipc_importer_pays_only_after_the_exporter_frees,
+        a_handle_importer_pays_only_after_the_exporter_releases;
     Peer: import_by_ipc, import_by_descriptor;
 }
 

@@ -48,12 +48,18 @@ impl Limits {
 }
 
 entries! {
-    3010 cuCtxGetLimit(out: Out<u64>, limit: u32) { answer(out, |driver| driver.current()?.limits.value(limit).copied()) }
+    3010 cuCtxGetLimit(out: Out<u64>, limit: u32) {
+        answer(out, |driver| driver.current()?.limits.value(limit).copied())
+    }
     3010 cuCtxSetLimit(limit: u32, value: u64) {
         sleep_until(with(|driver| Ok(driver.outside_capture()?.current()?.timeline.all))?);
         with(|driver| {
             let limits = &mut driver.current()?.limits;
-            if limit as usize == STACK { limits.set_stack(value) } else { limits.value(limit).map(|old| *old = value) }
+            if limit as usize == STACK {
+                limits.set_stack(value)
+            } else {
+                limits.value(limit).map(|old| *old = value)
+            }
         })
     }
 }

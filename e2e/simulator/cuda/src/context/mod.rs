@@ -105,12 +105,16 @@ pub fn synchronize(handle: Handle) -> Result {
 
 entries! {
     // Contexts with 32-bit addresses are long gone.
-    2000 cuCtxCreate(_out: Out<Handle>, _flags: u32, device: i32) { card(device).and(Err(Error::NotSupported)) }
+    2000 cuCtxCreate(_out: Out<Handle>, _flags: u32, device: i32) {
+        card(device).and(Err(Error::NotSupported))
+    }
     3020 cuCtxCreate_v2(out: Out<Handle>, flags: u32, device: i32) { create(out, flags, device) }
     11040 cuCtxCreate_v3(out: Out<Handle>, _affinities: usize, _count: i32, flags: u32, device: i32) {
         create(out, flags, device)
     }
-    12050 cuCtxCreate_v4(out: Out<Handle>, _parameters: usize, flags: u32, device: i32) { create(out, flags, device) }
+    12050 cuCtxCreate_v4(out: Out<Handle>, _parameters: usize, flags: u32, device: i32) {
+        create(out, flags, device)
+    }
     2000 cuCtxDestroy | 4000 cuCtxDestroy_v2 | 2000 cuCtxDetach(handle: Handle) {
         with(|driver| {
             crate::error::require(handle != 0)?;
@@ -125,9 +129,13 @@ entries! {
         })
     }
     2000 cuCtxGetDevice(out: Out<i32>) { answer(out, |driver| ordinal(driver.current()?.card)) }
-    13000 cuCtxGetDevice_v2(out: Out<i32>, handle: Handle) { answer(out, |driver| ordinal(driver.context(handle)?.card)) }
+    13000 cuCtxGetDevice_v2(out: Out<i32>, handle: Handle) {
+        answer(out, |driver| ordinal(driver.context(handle)?.card))
+    }
     7000 cuCtxGetFlags(out: Out<u32>) { answer(out, |driver| Ok(driver.current()?.flags)) }
-    3020 cuCtxGetApiVersion(handle: Handle, out: Out<u32>) { answer(out, |driver| driver.context(handle).map(|_| 3020)) }
+    3020 cuCtxGetApiVersion(handle: Handle, out: Out<u32>) {
+        answer(out, |driver| driver.context(handle).map(|_| 3020))
+    }
     2000 cuCtxSynchronize() { synchronize(0) }
     13000 cuCtxSynchronize_v2(handle: Handle) { synchronize(handle) }
 }

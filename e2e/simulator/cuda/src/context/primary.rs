@@ -42,7 +42,9 @@ impl Driver {
 }
 
 entries! {
-    7000 cuDevicePrimaryCtxRetain(out: Out<Handle>, device: i32) { answer(out, |driver| driver.retain_primary(card(device)?)) }
+    7000 cuDevicePrimaryCtxRetain(out: Out<Handle>, device: i32) {
+        answer(out, |driver| driver.retain_primary(card(device)?))
+    }
     7000 cuDevicePrimaryCtxRelease | 11000 cuDevicePrimaryCtxRelease_v2(device: i32) {
         with(|driver| driver.release_primary(card(device)?))
     }

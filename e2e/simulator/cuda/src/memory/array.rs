@@ -92,9 +92,13 @@ impl Driver {
 entries! {
     3020 cuArrayCreate_v2(out: Out<Handle>, flat: In<Flat>) {
         let Flat { width, height, format, channels } = flat.get()?;
-        answer(out, |driver| driver.create_array(Shape { width, height, depth: 0, format, channels, flags: 0 }, 1))
+        answer(out, |driver| {
+            driver.create_array(Shape { width, height, depth: 0, format, channels, flags: 0 }, 1)
+        })
     }
-    3020 cuArray3DCreate_v2(out: Out<Handle>, shape: In<Shape>) { answer(out, |driver| driver.create_array(shape.get()?, 1)) }
+    3020 cuArray3DCreate_v2(out: Out<Handle>, shape: In<Shape>) {
+        answer(out, |driver| driver.create_array(shape.get()?, 1))
+    }
     5000 cuMipmappedArrayCreate(out: Out<Handle>, shape: In<Shape>, levels: u32) {
         answer(out, |driver| driver.create_array(shape.get()?, levels))
     }

@@ -202,8 +202,12 @@ impl Driver {
 }
 
 entries! {
-    11020 cuDeviceGetDefaultMemPool(out: Out<Handle>, device: i32) { answer(out, |driver| driver.pools.default_of(card(device)?)) }
-    11020 cuDeviceGetMemPool(out: Out<Handle>, device: i32) { answer(out, |driver| driver.pools.chosen_for(card(device)?)) }
+    11020 cuDeviceGetDefaultMemPool(out: Out<Handle>, device: i32) {
+        answer(out, |driver| driver.pools.default_of(card(device)?))
+    }
+    11020 cuDeviceGetMemPool(out: Out<Handle>, device: i32) {
+        answer(out, |driver| driver.pools.chosen_for(card(device)?))
+    }
     11020 cuDeviceSetMemPool(device: i32, pool: Handle) {
         with(|driver| {
             let index = card(device)?.index;
@@ -217,7 +221,9 @@ entries! {
         answer(out, |driver| Ok(driver.pools.table.add(Pool::new(placement.card()?, max_size)?)))
     }
     11020 cuMemPoolDestroy(pool: Handle) { with(|driver| driver.pools.destroy(pool)) }
-    11020 cuMemPoolTrimTo(pool: Handle, keep: u64) { with(|driver| driver.outside_capture()?.pools.find(pool)?.trim(keep)) }
+    11020 cuMemPoolTrimTo(pool: Handle, keep: u64) {
+        with(|driver| driver.outside_capture()?.pools.find(pool)?.trim(keep))
+    }
     11020 cuMemPoolGetAttribute(pool: Handle, attribute: u32, out: Out<u64>) {
         with(|driver| driver.outside_capture()?.pools.find(pool)?.get(attribute, out))
     }
@@ -227,7 +233,12 @@ entries! {
     11020 cuMemAllocAsync | 11020 cuMemAllocAsync_ptsz(out: Out<u64>, size: u64, stream: StreamArg) {
         answer(out, |driver| driver.allocate_in_order(size, None, stream.or(DEFAULT)))
     }
-    11020 cuMemAllocFromPoolAsync | 11020 cuMemAllocFromPoolAsync_ptsz(out: Out<u64>, size: u64, pool: Handle, stream: StreamArg) {
+    11020 cuMemAllocFromPoolAsync | 11020 cuMemAllocFromPoolAsync_ptsz(
+        out: Out<u64>,
+        size: u64,
+        pool: Handle,
+        stream: StreamArg,
+    ) {
         answer(out, |driver| driver.allocate_in_order(size, Some(pool), stream.or(DEFAULT)))
     }
     11020 cuMemFreeAsync | 11020 cuMemFreeAsync_ptsz(address: u64, stream: StreamArg) {

@@ -149,7 +149,9 @@ fn anonymous_file() -> Result<File> {
 }
 
 entries! {
-    4010 cuIpcGetMemHandle(out: Out<Ticket>, address: u64) { answer(out, |driver| driver.export_address(address)) }
+    4010 cuIpcGetMemHandle(out: Out<Ticket>, address: u64) {
+        answer(out, |driver| driver.export_address(address))
+    }
     4010 cuIpcOpenMemHandle | 11000 cuIpcOpenMemHandle_v2(out: Out<u64>, ticket: Ticket, flags: u32) {
         require(flags <= 1)?;
         answer(out, |driver| driver.open(ticket))

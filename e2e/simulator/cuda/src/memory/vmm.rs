@@ -155,7 +155,9 @@ entries! {
     10020 cuMemUnmap(address: u64, size: u64) {
         with(|driver| {
             for start in driver.mappings(address, size)? {
-                if let Some(Region { origin: Origin::Mapped { handle, .. }, block, .. }) = driver.regions.0.remove(&start) {
+                if let Some(Region { origin: Origin::Mapped { handle, .. }, block, .. }) =
+                    driver.regions.0.remove(&start)
+                {
                     driver.vmm.let_go(handle, block);
                 }
             }
@@ -167,7 +169,9 @@ entries! {
             require(count > 0)?;
             let granted = accesses.items(count)?.iter().any(|access| access.flags != 0);
             for start in driver.mappings(address, size)? {
-                if let Some(Region { origin: Origin::Mapped { accessible, .. }, .. }) = driver.regions.0.get_mut(&start) {
+                if let Some(Region { origin: Origin::Mapped { accessible, .. }, .. }) =
+                    driver.regions.0.get_mut(&start)
+                {
                     *accessible = granted;
                 }
             }

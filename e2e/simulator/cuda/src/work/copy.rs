@@ -61,19 +61,44 @@ entries! {
     3020 cuMemsetD32_v2 | 7000 cuMemsetD32_v2_ptds(address: u64, value: u32, count: u64) {
         fill_words(address, value, count, DEFAULT)
     }
-    3020 cuMemcpyHtoDAsync_v2 | 7000 cuMemcpyHtoDAsync_v2_ptsz(to: u64, from: In<u8>, length: usize, stream: StreamArg) {
+    3020 cuMemcpyHtoDAsync_v2 | 7000 cuMemcpyHtoDAsync_v2_ptsz(
+        to: u64,
+        from: In<u8>,
+        length: usize,
+        stream: StreamArg,
+    ) {
         upload(to, from, length, stream.or(DEFAULT))
     }
-    3020 cuMemcpyDtoHAsync_v2 | 7000 cuMemcpyDtoHAsync_v2_ptsz(to: Out<u8>, from: u64, length: u64, stream: StreamArg) {
+    3020 cuMemcpyDtoHAsync_v2 | 7000 cuMemcpyDtoHAsync_v2_ptsz(
+        to: Out<u8>,
+        from: u64,
+        length: u64,
+        stream: StreamArg,
+    ) {
         download(to, from, length, stream.or(DEFAULT))
     }
-    3020 cuMemcpyDtoDAsync_v2 | 7000 cuMemcpyDtoDAsync_v2_ptsz(to: u64, from: u64, length: u64, stream: StreamArg) {
+    3020 cuMemcpyDtoDAsync_v2 | 7000 cuMemcpyDtoDAsync_v2_ptsz(
+        to: u64,
+        from: u64,
+        length: u64,
+        stream: StreamArg,
+    ) {
         submit(Work::Copy { to, from, length }, stream.or(DEFAULT))
     }
-    3020 cuMemsetD8Async | 7000 cuMemsetD8Async_ptsz(address: u64, value: u8, length: u64, stream: StreamArg) {
+    3020 cuMemsetD8Async | 7000 cuMemsetD8Async_ptsz(
+        address: u64,
+        value: u8,
+        length: u64,
+        stream: StreamArg,
+    ) {
         fill_bytes(address, value, length, stream.or(DEFAULT))
     }
-    3020 cuMemsetD32Async | 7000 cuMemsetD32Async_ptsz(address: u64, value: u32, count: u64, stream: StreamArg) {
+    3020 cuMemsetD32Async | 7000 cuMemsetD32Async_ptsz(
+        address: u64,
+        value: u32,
+        count: u64,
+        stream: StreamArg,
+    ) {
         fill_words(address, value, count, stream.or(DEFAULT))
     }
 }

@@ -41,7 +41,9 @@ entries! {
             Ok(driver.events.add(Event { context, done: 0 }))
         })
     }
-    2000 cuEventDestroy | 4000 cuEventDestroy_v2(event: Handle) { with(|driver| driver.events.take(event).map(drop)) }
+    2000 cuEventDestroy | 4000 cuEventDestroy_v2(event: Handle) {
+        with(|driver| driver.events.take(event).map(drop))
+    }
     2000 cuEventRecord | 7000 cuEventRecord_ptsz(event: Handle, stream: StreamArg) {
         with(|driver| {
             let stream = driver.uncaptured(stream.or(DEFAULT))?;
@@ -58,7 +60,11 @@ entries! {
         })
     }
     2000 cuEventQuery(event: Handle) {
-        if is_past(with(|driver| driver.outside_capture()?.done_of(event))?) { Ok(()) } else { Err(Error::NotReady) }
+        if is_past(with(|driver| driver.outside_capture()?.done_of(event))?) {
+            Ok(())
+        } else {
+            Err(Error::NotReady)
+        }
     }
     2000 cuEventSynchronize(event: Handle) {
         sleep_until(with(|driver| driver.outside_capture()?.done_of(event))?);

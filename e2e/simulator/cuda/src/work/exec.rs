@@ -113,13 +113,17 @@ entries! {
         answer(out, |driver| driver.instantiate(graph, flags))
     }
     12000 cuGraphInstantiateWithParams | 12000 cuGraphInstantiateWithParams_ptsz(
-        out: Out<Handle>, graph: Handle, parameters: Out<Parameters>,
+        out: Out<Handle>,
+        graph: Handle,
+        parameters: Out<Parameters>,
     ) {
         let asked = parameters.get()?;
         let result = answer(out, |driver| {
             let exec = driver.instantiate(graph, asked.flags)?;
             if asked.flags & UPLOAD != 0 {
-                driver.upload(exec, asked.upload_stream.or(DEFAULT)).inspect_err(|_| _ = driver.execs.remove(&exec))?;
+                driver
+                    .upload(exec, asked.upload_stream.or(DEFAULT))
+                    .inspect_err(|_| _ = driver.execs.remove(&exec))?;
             }
             Ok(exec)
         });

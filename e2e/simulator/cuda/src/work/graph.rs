@@ -194,22 +194,51 @@ entries! {
     10000 cuGraphAddEmptyNode(out: Out<Handle>, graph: Handle, after: In<Handle>, count: usize) {
         answer(out, |driver| driver.graphs.add_node(graph, after.items(count)?, Work::Nothing))
     }
-    10000 cuGraphAddChildGraphNode(out: Out<Handle>, graph: Handle, after: In<Handle>, count: usize, child: Handle) {
-        answer(out, |driver| driver.graphs.add_child(graph, after.items(count)?, ChildParameters { graph: child, moved: 0 }))
+    10000 cuGraphAddChildGraphNode(
+        out: Out<Handle>,
+        graph: Handle,
+        after: In<Handle>,
+        count: usize,
+        child: Handle,
+    ) {
+        answer(out, |driver| {
+            driver.graphs.add_child(graph, after.items(count)?, ChildParameters { graph: child, moved: 0 })
+        })
     }
     11040 cuGraphAddMemAllocNode(
-        out: Out<Handle>, graph: Handle, after: In<Handle>, count: usize, parameters: Out<AllocationParameters>,
+        out: Out<Handle>,
+        graph: Handle,
+        after: In<Handle>,
+        count: usize,
+        parameters: Out<AllocationParameters>,
     ) {
         answer(out, |driver| driver.graphs.add_allocation(graph, after.items(count)?, parameters))
     }
-    11040 cuGraphAddMemFreeNode(out: Out<Handle>, graph: Handle, after: In<Handle>, count: usize, address: u64) {
+    11040 cuGraphAddMemFreeNode(
+        out: Out<Handle>,
+        graph: Handle,
+        after: In<Handle>,
+        count: usize,
+        address: u64,
+    ) {
         answer(out, |driver| driver.graphs.add_node(graph, after.items(count)?, Work::Free(address)))
     }
-    12020 cuGraphAddNode(out: Out<Handle>, graph: Handle, after: In<Handle>, count: usize, parameters: AnyParameters) {
+    12020 cuGraphAddNode(
+        out: Out<Handle>,
+        graph: Handle,
+        after: In<Handle>,
+        count: usize,
+        parameters: AnyParameters,
+    ) {
         add_any(out, graph, after.items(count)?, parameters)
     }
     12030 cuGraphAddNode_v2(
-        out: Out<Handle>, graph: Handle, after: In<Handle>, _edges: usize, count: usize, parameters: AnyParameters,
+        out: Out<Handle>,
+        graph: Handle,
+        after: In<Handle>,
+        _edges: usize,
+        count: usize,
+        parameters: AnyParameters,
     ) {
         add_any(out, graph, after.items(count)?, parameters)
     }

@@ -78,7 +78,12 @@ entries! {
         let shape = [grid_x, grid_y, grid_z, block_x, block_y, block_z, shared];
         launch(function, shape, stream.or(DEFAULT), separate, extra)
     }
-    11060 cuLaunchKernelEx | 11060 cuLaunchKernelEx_ptsz(config: In<Config>, function: Handle, separate: Pointers, extra: In<usize>) {
+    11060 cuLaunchKernelEx | 11060 cuLaunchKernelEx_ptsz(
+        config: In<Config>,
+        function: Handle,
+        separate: Pointers,
+        extra: In<usize>,
+    ) {
         let Config { shape, stream } = config.get()?;
         launch(function, shape, stream.or(DEFAULT), separate, extra)
     }

@@ -170,7 +170,11 @@ entries! {
     9020 cuStreamGetCtx | 9020 cuStreamGetCtx_ptsz(stream: StreamArg, out: Out<Handle>) {
         answer(out, |driver| driver.owner(stream.or(DEFAULT)).map(|context| context.handle))
     }
-    12050 cuStreamGetCtx_v2 | 12050 cuStreamGetCtx_v2_ptsz(stream: StreamArg, out: Out<Handle>, green: Out<Handle>) {
+    12050 cuStreamGetCtx_v2 | 12050 cuStreamGetCtx_v2_ptsz(
+        stream: StreamArg,
+        out: Out<Handle>,
+        green: Out<Handle>,
+    ) {
         green.offer(0);
         answer(out, |driver| driver.owner(stream.or(DEFAULT)).map(|context| context.handle))
     }
