@@ -1,12 +1,10 @@
-"""Orders the checks, and prints what each one measured as soon as it ends."""
-
-import itertools
+"""Names the groups of checks, and prints what each check measured as soon as it ends."""
 
 import pytest
 
 MARKERS = {
-    "long": "takes most of a minute, so it starts first",
-    "crowded": "starts dozens of processes, so it runs apart from the small checks",
+    "parks": "parks over and over, which stalls other processes' driver calls, so it runs apart",
+    "crowded": "starts dozens of processes, so it runs apart",
     "timed": "reports a time, so it has the machine to itself",
 }
 
@@ -29,14 +27,6 @@ def pytest_configure(config):
         config.addinivalue_line("markers", f"{name}: {meaning}")
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(FigurePrinter(config))
-
-
-@pytest.hookimpl(trylast=True)
-def pytest_collection_modifyitems(items):
-    """xdist deals the first checks two at a time, so alternate long and short to give no worker two long."""
-    long = [item for item in items if item.get_closest_marker("long")]
-    short = [item for item in items if item not in long]
-    items[:] = [item for pair in itertools.zip_longest(long, short) for item in pair if item]
 
 
 @pytest.fixture

@@ -47,7 +47,7 @@ def check_fill(run, fillers, figure):
         f"ledger off by {mib(start_error)}, {mib(full_error)}, {mib(end_error)}"
     )
     assert all(refused)
-    assert peak.size <= BUDGET
+    assert max(peak.size, full) <= BUDGET
     assert full >= 0.95 * BUDGET
     assert max(start_error, full_error, end_error) <= LEDGER_TOLERANCE
     for filler in fillers:

@@ -13,7 +13,7 @@ DEPTHS = ["caches"] * 10 + ["shrink"] * 15 + ["park"] * 25
 FEWEST_LANDED = 10
 
 
-@pytest.mark.long
+@pytest.mark.parks
 @pytest.mark.timeout(180)
 @pytest.mark.parametrize("name", ["training", "graph", "jax", "cupy"])
 def test_forced_reclaims_change_no_result(name, figure):

@@ -49,7 +49,7 @@ def test_a_parked_process_holds_nothing_and_wakes_with_its_data(figure):
         process.quit()
 
 
-@pytest.mark.long
+@pytest.mark.parks
 @pytest.mark.timeout(180)
 def test_eight_notebooks_of_2_gib_take_turns_under_6_gib(figure):
     budget = 6 * GIB

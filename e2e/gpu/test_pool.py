@@ -23,7 +23,7 @@ def run_pool(run, figure, workload, *arguments):
     if run.budget is not None:
         figure(describe_counters(run.status()["counters"]))
     assert result["right"] == 2 * ROUNDS
-    assert result["workers_used"] >= WORKERS // 2, "too few workers ran for the pool to need reclaiming"
+    assert result["workers_used"] >= WORKERS // 2, "too few workers ran to need the ladder"
     return result, peak.size
 
 

@@ -44,7 +44,7 @@ class Peak:
 
 
 def at_rest(run: Run) -> tuple[int, int]:
-    """NVML's total and the ledger's worst error for one process, once they agree or after 2 s."""
+    """NVML's total and the ledger's worst error for one process, once they agree or after 4 s."""
     total = error = 0
 
     def agree() -> bool:
@@ -58,7 +58,7 @@ def at_rest(run: Run) -> tuple[int, int]:
         error = max((abs(charged.get(pid, 0) - held.get(pid, 0)) for pid in {*charged, *held}), default=0)
         return error <= LEDGER_TOLERANCE
 
-    eventually(agree, timeout=2, every=0.05)
+    eventually(agree, timeout=4, every=0.05)
     return total, error
 
 

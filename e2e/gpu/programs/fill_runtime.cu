@@ -1,6 +1,8 @@
 // Fills the card through the CUDA runtime. Built with and without per-thread default streams.
 #include <cuda_runtime.h>
 
+#include <utility>
+
 #include "fill.h"
 
 static bool plain(size_t bytes) {
@@ -49,7 +51,7 @@ static bool explicit_pool(size_t bytes) {
         properties.allocType = cudaMemAllocationTypePinned;
         properties.location.type = cudaMemLocationTypeDevice;
         MUST(cudaMemPoolCreate(&pool, &properties));
-        releases.push_back([] { MUST(cudaMemPoolDestroy(pool)); });
+        releases.push_back([] { MUST(cudaMemPoolDestroy(std::exchange(pool, nullptr))); });
     }
     void *block;
     return GRANTED(cudaMallocFromPoolAsync(&block, bytes, pool, 0)) && keep_stream_ordered(block);

@@ -6,6 +6,10 @@ import numpy
 from numba import cuda
 from talk import conclude, digest
 
+# numba-cuda 0.30 looks up this alias, which numpy 2.5 removed.
+if not hasattr(numpy, "row_stack"):
+    numpy.row_stack = numpy.vstack
+
 
 @cuda.jit
 def scramble(cells: Any) -> None:
