@@ -1,0 +1,59 @@
+"""What the shim costs a PyTorch program whose speed is set by how fast it can launch kernels."""
+
+import sys
+from collections.abc import Iterator
+
+from driver import PROGRAMS, shared_library
+from harness.process import Process
+from harness.run import ROOT, WORKLOADS, Run
+from table import Sides, paired_ratio_row, ratio_row, row
+from turns import pin, take_turns, team
+
+MODELS = ["ResNet-50 at batch 1", "decoding one token"]
+TARGET = 1.005
+PROCESSES_A_SIDE = 5
+
+
+def start(run: Run) -> Process:
+    command = [PROGRAMS / "launch_bound.py", shared_library("bypass"), ROOT / "sidecar/shim/functions.txt"]
+    return run.start(sys.executable, *command, PYTHONPATH=str(WORKLOADS), OMP_NUM_THREADS="1")
+
+
+def pytorch() -> Iterator[str]:
+    with team(PROCESSES_A_SIDE, start) as (run, sides):
+        pin(sides)
+        for model, what in enumerate(MODELS):
+            yield ratio_row(
+                f"{what}, separate processes", take_turns(sides, f"turn {model}", 4), "ms", TARGET
+            )
+        found = min(process.ask("find_pointers")["found"] for process in sides.shim)
+        for model, what in enumerate(MODELS):
+            samples = alternate(sides.shim, model)
+            yield paired_ratio_row(
+                f"{what}, through and around the shim in one process", samples, "ms", TARGET
+            )
+        yield bypass_row(run, sides.shim[-1], found)
+
+
+def alternate(processes: list[Process], model: int) -> Sides[float]:
+    answers = [process.ask("alternate", model, 2000) for process in processes]
+    return Sides(
+        *([time for answer in answers for time in answer[side]] for side in ("plain", "control", "shim"))
+    )
+
+
+def bypass_row(run: Run, process: Process, found: int) -> str:
+    """If calls really go around the shim, it takes a busy process for an idle one."""
+
+    def idle_seconds() -> float:
+        (entry,) = (entry for entry in run.status()["processes"] if entry["pid"] == process.pid)
+        return float(entry["idle_seconds"])
+
+    process.ask("alternate", 0, 300)
+    through = idle_seconds()
+    process.ask("go_around", 1500)
+    around = idle_seconds()
+    valid = found > 0 and through < 1 <= around
+    verdict = "valid" if valid else "INVALID: disregard the rows for one process"
+    measure = f"Check: idle time that the shim sees in a busy process ({found:,} pointers swapped)"
+    return row(measure, f"{around:.1f} s", f"{through:.1f} s", "", "", "", verdict)

@@ -1,0 +1,45 @@
+"""Measures what the shim costs, paired with no shim in the same run, and prints a Markdown table."""
+
+import argparse
+import os
+import time
+
+import calls
+import driver
+import launches
+import starts
+from harness.run import GPUSLICE
+from table import HEADER
+
+ROWS = {
+    "gate": calls.gate,
+    "allocate": calls.allocate,
+    "threads": calls.threads,
+    "start": starts.small_program,
+    "first-call": starts.first_call,
+    "pytorch": launches.pytorch,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="e2e/benchmarks/run", description=__doc__)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"any of {', '.join(ROWS)}; all by default")
+    names = parser.parse_args().rows or list(ROWS)
+    if unknown := [name for name in names if name not in ROWS]:
+        parser.error(f"no row is named {unknown[0]}: choose from {', '.join(ROWS)}")
+    if not GPUSLICE.exists():
+        parser.error("dist/ is missing: run make dist")
+
+    print(f"{driver.describe()}, {len(os.sched_getaffinity(0))} cores\n\n{HEADER}")
+    started = time.monotonic()
+    for name in names:
+        if name == "pytorch" and driver.is_simulated():
+            print("| Launch-bound PyTorch | | | | | | skipped: needs a real card |")
+            continue
+        for row in ROWS[name]():
+            print(row)
+    print(f"\nMeasured in {time.monotonic() - started:.0f} s.")
+
+
+if __name__ == "__main__":
+    main()
