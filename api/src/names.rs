@@ -8,5 +8,7 @@ pub const SLICES_RESOURCE: &str = "gpuslice.io/slices";
 pub const ACCESS_RESOURCE: &str = "gpuslice.io/access";
 /// The shim's file name.
 pub const SHIM_FILE: &str = "libgpuslice.so";
+/// Makes the shim check itself and end the process, in place of the program: see the shim's `probe`.
+pub const PROBE_VARIABLE: &str = "GPUSLICE_PROBE";
 /// Under `gpuslice run`, the variable that names the run's folder.
 pub const FOLDER_VARIABLE: &str = "GPUSLICE_DIR";

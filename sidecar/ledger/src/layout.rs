@@ -67,7 +67,13 @@ pub struct Control {
     pub reclaimed: [Size; SET_ROOM],
     pub arrival_count: AtomicU64,
     pub arrivals: [ArrivalCell; ARRIVALS],
-    spare: [AtomicU64; 418],
+    /// Rung to ask the sidecar what is really free on the cards, and rung when it has answered.
+    pub gauge_asked: AtomicU32,
+    pub gauge_answered: AtomicU32,
+    /// When the sidecar began its last reading, and what it read. All ones means that it cannot tell.
+    pub gauged: Time,
+    pub free_on_cards: [Size; MAX_CARDS],
+    spare: [AtomicU64; 400],
 }
 
 #[repr(C)]
@@ -195,7 +201,7 @@ mod tests {
             Layout: header control lives charges slots;
             Control: slots_used bell wanted_until last_ticket heartbeat reclaim idle_after max_wait step_timeout
                 peaks context_sizes refusals waits_granted waited wakes woke reclaims reclaimed arrival_count
-                arrivals spare;
+                arrivals gauge_asked gauge_answered gauged free_on_cards spare;
             ArrivalCell: at card bytes;
             Slot: generation bell want_bell state blockers notes restless pid pid_namespace died last_active
                 command want order ordered reply tried host_resident host_cgroup host_reserved spare cards;

@@ -11,6 +11,7 @@
 mod account;
 mod control;
 mod file;
+mod gauge;
 mod layout;
 mod life;
 mod orders;
