@@ -1,0 +1,198 @@
+//! One card's charge: what the hooks know of, what is reserved, and what only NVML can explain.
+
+use gpuslice_api::Bytes;
+use gpuslice_ledger::{Holding, Kind};
+
+/// This process's account on one card.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Account {
+    kinds: [Bytes; Kind::ALL.len()],
+    /// NVML's figure less the kinds that it counts: modules, stacks, and any error in our estimates.
+    unexplained: i64,
+    /// For calls in progress, which may have taken it already.
+    reserved: Bytes,
+    /// Still charged, but calls in progress may have freed it already.
+    leaving: Bytes,
+    /// Running totals of all that may have come and gone. Only differences are used, so they may wrap.
+    came: u64,
+    went: u64,
+    /// The most that was charged when a measurement was last due.
+    pub high_water: Bytes,
+    /// What the contexts' stacks took before they were shrunk.
+    pub shrunk_by: Bytes,
+    pub shrinkable: Bytes,
+    pub parked: bool,
+}
+
+/// The account just before NVML was asked.
+#[derive(Clone, Copy, Default)]
+pub struct Mark {
+    least: Bytes,
+    most: Bytes,
+    came: u64,
+    went: u64,
+}
+
+fn signed(bytes: Bytes) -> i64 {
+    i64::try_from(bytes.get()).unwrap_or(i64::MAX)
+}
+
+impl Account {
+    pub fn of(&self, kind: Kind) -> Bytes {
+        self.kinds.get(kind as usize).copied().unwrap_or_default()
+    }
+
+    fn known(&self) -> Bytes {
+        self.kinds.iter().copied().sum()
+    }
+
+    /// What is on the card, or will be again after a wake from being parked.
+    pub fn resident(&self) -> Bytes {
+        Bytes::new(self.known().get().saturating_add_signed(self.unexplained))
+    }
+
+    /// The charge.
+    pub fn total(&self) -> Bytes {
+        self.reserved + if self.parked { Bytes::ZERO } else { self.resident() }
+    }
+
+    /// What a wake must find room for.
+    pub fn away(&self) -> Bytes {
+        self.shrunk_by + if self.parked { self.resident() } else { Bytes::ZERO }
+    }
+
+    pub fn holding(&self) -> Holding {
+        let mut holding = Holding { total: self.total(), away: self.away(), ..Holding::default() };
+        if !self.parked {
+            holding.kinds = self.kinds;
+            let [context, ..] = &mut holding.kinds;
+            *context = Bytes::new(context.get().saturating_add_signed(self.unexplained));
+            holding.shrinkable = self.shrinkable;
+        }
+        holding
+    }
+
+    pub fn reserve(&mut self, bytes: Bytes) {
+        self.reserved += bytes;
+        self.came = self.came.wrapping_add(bytes.get());
+    }
+
+    pub fn unreserve(&mut self, bytes: Bytes) {
+        self.reserved -= bytes;
+    }
+
+    pub fn begin_leaving(&mut self, bytes: Bytes) {
+        self.leaving += bytes;
+        self.went = self.went.wrapping_add(bytes.get());
+    }
+
+    pub fn end_leaving(&mut self, bytes: Bytes) {
+        self.leaving -= bytes;
+    }
+
+    pub fn add(&mut self, kind: Kind, bytes: Bytes) {
+        self.set(kind, self.of(kind) + bytes);
+    }
+
+    pub fn remove(&mut self, kind: Kind, bytes: Bytes) {
+        self.set(kind, self.of(kind) - bytes);
+    }
+
+    pub fn set(&mut self, kind: Kind, bytes: Bytes) {
+        let Some(held) = self.kinds.get_mut(kind as usize) else { return };
+        self.came = self.came.wrapping_add((bytes - *held).get());
+        self.went = self.went.wrapping_add((*held - bytes).get());
+        *held = bytes;
+    }
+
+    /// Charges memory that the driver has taken, or not yet given back, until a measurement says otherwise.
+    pub fn presume(&mut self, bytes: Bytes) {
+        self.unexplained = self.unexplained.saturating_add(signed(bytes));
+        // A reading that was taken before this must not undo it.
+        self.went = self.went.wrapping_add(bytes.get());
+    }
+
+    /// Sets what the driver is taken to hold for itself, where there is no reading.
+    pub fn estimate(&mut self, more: Bytes, less: Bytes) {
+        self.unexplained = signed(more) - signed(less);
+    }
+
+    pub fn mark(&self) -> Mark {
+        // NVML does not count managed memory as a process's.
+        let counted = self.known() - self.of(Kind::Managed);
+        Mark {
+            least: counted - self.leaving,
+            most: counted + self.reserved,
+            came: self.came,
+            went: self.went,
+        }
+    }
+
+    /// Takes in a figure that NVML gave since `mark`. Other threads went on allocating meanwhile, so it
+    /// only bounds the unexplained part, which moves no further than it must. With none, it is exact.
+    pub fn reconcile(&mut self, mark: Mark, figure: Bytes) {
+        let most = mark.most + Bytes::new(self.came.wrapping_sub(mark.came));
+        let least = signed(mark.least).saturating_sub(signed(Bytes::new(self.went.wrapping_sub(mark.went))));
+        let figure = signed(figure);
+        self.unexplained = self.unexplained.max(figure - signed(most)).min(figure.saturating_sub(least));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    #[test]
+    fn a_quiet_reading_is_taken_exactly_and_leaves_managed_memory_charged() {
+        let mut account = Account::default();
+        account.add(Kind::Context, Bytes::mib(520));
+        account.add(Kind::Managed, Bytes::mib(64));
+        for figure in [518, 1400, 254] {
+            account.reconcile(account.mark(), Bytes::mib(figure));
+            assert_eq!(account.total(), Bytes::mib(figure + 64));
+            assert_eq!(account.holding().of(Kind::Context), Bytes::mib(figure));
+        }
+    }
+
+    #[test]
+    fn a_parked_account_charges_only_what_its_wake_has_reserved() {
+        let mut account = Account { parked: true, shrunk_by: Bytes::mib(264), ..Account::default() };
+        account.add(Kind::Allocated, Bytes::mib(100));
+        assert_eq!((account.total(), account.away()), (Bytes::ZERO, Bytes::mib(364)));
+        account.reserve(account.away());
+        assert_eq!(account.total(), Bytes::mib(364));
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        /// Four threads allocate and free, and a fifth measures, a step at a time in any order.
+        #[test]
+        fn readings_among_calls_in_progress_never_misplace_a_byte(turns in prop::collection::vec(0..5usize, 0..400)) {
+            const OVERHEAD: Bytes = Bytes::new(777);
+            let (mut account, mut card) = (Account::default(), OVERHEAD);
+            account.reconcile(account.mark(), card);
+            let (mut steps, mut mark, mut figure) = ([0; 5], account.mark(), card);
+            for thread in turns {
+                let size = Bytes::new(10u64.pow(thread as u32));
+                match (thread, steps[thread] % 6) {
+                    (4, 0 | 3) => mark = account.mark(),
+                    (4, 1 | 4) => figure = card,
+                    (4, _) => account.reconcile(mark, figure),
+                    (_, 0) => account.reserve(size),
+                    (_, 1) => card += size,
+                    (_, 2) => { account.unreserve(size); account.add(Kind::Allocated, size) }
+                    (_, 3) => account.begin_leaving(size),
+                    (_, 4) => card -= size,
+                    (_, _) => { account.end_leaving(size); account.remove(Kind::Allocated, size) }
+                }
+                steps[thread] += 1;
+                prop_assert!(account.total() >= card);
+                prop_assert_eq!(account.holding().of(Kind::Context), OVERHEAD);
+            }
+        }
+    }
+}

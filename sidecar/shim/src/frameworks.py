@@ -1,0 +1,108 @@
+"""Empties the caches of the frameworks that a program has loaded. It runs inside that program.
+
+It imports nothing: an import on a foreign thread can deadlock, and would change the program. The shim
+gives it `modules`, which is `sys.modules`.
+"""
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any, Callable
+
+    modules: "dict[str, Any]"
+
+# How long an exit or a fork waits for a sweep, in seconds.
+PATIENCE = 10
+
+
+class Guard:
+    """Keeps sweeps apart from exits and forks.
+
+    An interpreter that shuts down ends other threads where they stand, which aborts the process if one
+    stands in C++. A child that is forked during a sweep inherits the allocator's lock, held for good.
+    """
+
+    def __init__(self) -> None:
+        self.sweeping = modules["_thread"].allocate_lock()
+        self.holds = 1 if is_exiting() else 0
+        if "atexit" in modules:
+            modules["atexit"].register(self.hold)
+        modules["posix"].register_at_fork(
+            before=self.hold, after_in_parent=self.resume, after_in_child=self.reset
+        )
+
+    def hold(self) -> None:
+        self.holds += 1
+        if self.sweeping.acquire(timeout=PATIENCE):
+            self.sweeping.release()
+
+    def resume(self) -> None:
+        self.holds = max(self.holds - 1, 0)
+
+    def reset(self) -> None:
+        self.sweeping = modules["_thread"].allocate_lock()
+        self.holds = 0
+
+
+def is_exiting() -> bool:
+    """Whether exit handlers may have begun, so that one registered now would never run."""
+    threading = modules.get("threading")
+    if threading is None or not getattr(threading, "_SHUTTING_DOWN", False):
+        return False
+    main = threading.main_thread()
+    return all(thread is main or thread.daemon for thread in threading.enumerate())
+
+
+guard = Guard()
+
+
+def guarded(sweep: "Callable[[list[int]], None]", devices: "list[int]") -> None:
+    with guard.sweeping:
+        if not guard.holds:
+            sweep(devices)
+
+
+def loaded(name: str) -> "Any":
+    """A module, unless it is absent or still being imported."""
+    module = modules.get(name)
+    return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else module
+
+
+def active_torch() -> "Any":
+    torch = loaded("torch")
+    return torch if torch is not None and torch.cuda.is_initialized() else None
+
+
+def empty_caches(devices: "list[int]") -> None:
+    # The application goes first, since what it drops lands in the frameworks' caches.
+    client = loaded("gpuslice")
+    if client is not None and hasattr(client, "_relieve_pressure"):
+        client._relieve_pressure()
+    if not devices:
+        return
+    try:
+        torch = active_torch()
+        if torch is not None:
+            torch.cuda.empty_cache()
+    finally:
+        empty_cupy(devices)
+
+
+def empty_cupy(devices: "list[int]") -> None:
+    cupy = loaded("cupy")
+    if cupy is None:
+        return
+    pools = (cupy.get_default_memory_pool(), getattr(cupy.cuda.get_allocator(), "__self__", None))
+    for device in devices:
+        cupy.cuda.Device(device).use()
+        for pool in pools:
+            if hasattr(pool, "free_all_blocks"):
+                pool.free_all_blocks()
+
+
+def empty_pinned_caches(devices: "list[int]") -> None:
+    torch = active_torch()
+    if torch is not None and hasattr(torch._C, "_host_emptyCache"):
+        torch._C._host_emptyCache()
+    cupy = loaded("cupy")
+    if cupy is not None:
+        cupy.get_default_pinned_memory_pool().free_all_blocks()

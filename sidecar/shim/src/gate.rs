@@ -1,0 +1,229 @@
+//! The gate that every driver call passes, so that the agent can tell when none is in progress.
+//!
+//! A thread counts itself in, then tests a flag. The agent sets the flag, runs `membarrier`, then reads
+//! the counts. One of them sees the other, and the thread has paid for no atomic instruction.
+
+use std::ffi::c_void;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, compiler_fence};
+use std::time::Duration;
+use std::{iter, ptr};
+
+use crate::arch::{self, Next};
+use crate::status::{Failure, Result};
+use crate::table::Function;
+use crate::{os, process};
+
+/// Calls are counted and stopped by what they need. `functions.txt` describes each lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lane {
+    Work,
+    Light,
+    Query,
+}
+
+pub const EVERY_LANE: &[Lane] = &[Lane::Work, Lane::Light, Lane::Query];
+/// The lanes whose calls are activity.
+pub const ACTIVE_LANES: &[Lane] = &[Lane::Work, Lane::Light];
+
+/// Whether each lane is closed. The stubs read this.
+pub static CLOSED: [AtomicBool; 3] = [const { AtomicBool::new(false) }; 3];
+/// Every thread's counters, as a list that only grows.
+static THREADS: AtomicPtr<Thread> = AtomicPtr::new(ptr::null_mut());
+/// One more than the key whose destructor tells of a thread's end.
+static END_KEY: AtomicU32 = AtomicU32::new(0);
+
+/// One thread's calls in one lane. Only that thread writes it. The stubs know this layout.
+#[derive(Default)]
+#[repr(C, align(64))]
+pub struct Count {
+    entered: AtomicU64,
+    left: AtomicU64,
+}
+
+/// One thread's counters. They pass to a later thread when it ends, so that sums never fall.
+#[derive(Default)]
+#[repr(C)]
+pub struct Thread {
+    counts: [Count; 3],
+    taken: AtomicBool,
+    /// It is the shim's, and what it does is not the program's activity.
+    ours: bool,
+    next: Option<&'static Thread>,
+}
+
+impl Lane {
+    fn of<T>(self, [work, light, query]: &[T; 3]) -> &T {
+        match self {
+            Self::Work => work,
+            Self::Light => light,
+            Self::Query => query,
+        }
+    }
+
+    pub fn is_closed(self) -> bool {
+        self.of(&CLOSED).load(Acquire)
+    }
+}
+
+impl Count {
+    fn is_inside(&self) -> bool {
+        self.left.load(Acquire) != self.entered.load(Acquire)
+    }
+}
+
+impl Thread {
+    fn release(&self) {
+        // A thread that was cancelled inside the driver never counted itself out.
+        for count in &self.counts {
+            count.left.store(count.entered.load(Relaxed), Release);
+        }
+        self.taken.store(false, Release);
+    }
+}
+
+fn threads() -> impl Iterator<Item = &'static Thread> {
+    // SAFETY: the list holds only leaked records, each complete before it was linked in.
+    iter::successors(unsafe { THREADS.load(Acquire).as_ref() }, |thread| thread.next)
+}
+
+fn counts(
+    lanes: &[Lane],
+    threads: impl Iterator<Item = &'static Thread>,
+) -> impl Iterator<Item = &'static Count> {
+    threads.flat_map(move |thread| lanes.iter().map(|lane| lane.of(&thread.counts)))
+}
+
+/// Gives the calling thread its counters.
+#[cold]
+pub fn register(ours: bool) -> &'static Thread {
+    extern "C" fn ended(_: *mut c_void) {
+        arch::local().thread.take().map(Thread::release);
+    }
+    let free = threads().find(|thread| thread.ours == ours && !thread.taken.swap(true, AcqRel));
+    let thread = free.unwrap_or_else(|| {
+        let new = Box::into_raw(Box::new(Thread { taken: true.into(), ours, ..Thread::default() }));
+        // SAFETY: nobody else sees the new record until it is linked in, and it is never freed.
+        unsafe {
+            let _ = THREADS.fetch_update(AcqRel, Acquire, |head| {
+                (*new).next = head.as_ref();
+                Some(new)
+            });
+            &*new
+        }
+    });
+    arch::local().thread.set(Some(thread));
+    let mut key = 0;
+    // SAFETY: the destructor is a plain function, and the key is one that was created here.
+    unsafe {
+        if END_KEY.load(Acquire) == 0 && libc::pthread_key_create(&mut key, Some(ended)) == 0 {
+            END_KEY.store(key + 1, Release);
+        }
+        if let Some(key) = END_KEY.load(Acquire).checked_sub(1) {
+            libc::pthread_setspecific(key, ptr::from_ref(thread).cast());
+        }
+    }
+    thread
+}
+
+/// Whether the calling thread is one that the shim started.
+pub fn on_our_thread() -> bool {
+    arch::local().thread.get().is_some_and(|thread| thread.ours)
+}
+
+/// A call in progress.
+pub struct Inside(&'static Count);
+
+impl Drop for Inside {
+    fn drop(&mut self) {
+        self.0.left.store(self.0.left.load(Relaxed).wrapping_add(1), Release);
+    }
+}
+
+/// Goes in if the lane is open. The gated stubs do the same in assembly.
+#[inline]
+pub fn try_enter(lane: Lane) -> Option<Inside> {
+    let local = arch::local();
+    let count = lane.of(&local.thread.get().unwrap_or_else(|| register(false)).counts);
+    let before = count.entered.load(Relaxed);
+    count.entered.store(before.wrapping_add(1), Relaxed);
+    compiler_fence(SeqCst);
+    if lane.is_closed() && !local.keeper.get() {
+        count.entered.store(before, Relaxed);
+        return None;
+    }
+    Some(Inside(count))
+}
+
+/// Goes in, waking the process first if the lane is closed.
+#[inline]
+pub fn enter(lane: Lane) -> Result<Inside> {
+    loop {
+        match try_enter(lane) {
+            Some(inside) => return Ok(inside),
+            None => wait_for(lane)?,
+        }
+    }
+}
+
+#[cold]
+fn wait_for(lane: Lane) -> Result {
+    // With no process, this is a child of one that was parked, and its copy of the driver is locked for good.
+    process::get().ok_or(Failure::NOT_INITIALIZED)?.wake(lane)
+}
+
+/// Where a gated stub turns on a thread's first call, or when its lane is closed.
+pub extern "C" fn admit(index: u32) -> Next {
+    let function = Function::at(index as usize);
+    if arch::local().keeper.get() {
+        return Next::jump(function.target().map_or(0, |target| target.get()));
+    }
+    match os::keeping_errno(|| enter(function.lane().unwrap_or(Lane::Work)).map(drop)) {
+        Ok(()) => Next::jump(arch::entry(function)),
+        Err(failure) => Next::answer(function.family().translate(failure).code() as usize),
+    }
+}
+
+/// Closes `lanes`. Every thread then either shows as inside or will find its lane closed.
+pub fn close(lanes: &[Lane]) {
+    const GLOBAL: i32 = 1;
+    const PRIVATE_EXPEDITED: i32 = 8;
+    const REGISTER_PRIVATE_EXPEDITED: i32 = 16;
+    lanes.iter().for_each(|lane| lane.of(&CLOSED).store(true, SeqCst));
+    // SAFETY: membarrier takes only integers.
+    let barrier = |command: i32| unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) } == 0;
+    let expedited = || barrier(PRIVATE_EXPEDITED);
+    if !(expedited() || (barrier(REGISTER_PRIVATE_EXPEDITED) && expedited()) || barrier(GLOBAL)) {
+        // A sandbox may forbid the call. Each core's pending stores are visible within a timer tick anyway.
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+pub fn open(lanes: &[Lane]) {
+    lanes.iter().for_each(|lane| lane.of(&CLOSED).store(false, Release));
+}
+
+/// Whether any thread is in a call in one of `lanes`.
+pub fn anyone_inside(lanes: &[Lane]) -> bool {
+    counts(lanes, threads()).any(Count::is_inside)
+}
+
+/// A number that changes whenever the program uses a card, or `None` while it is doing so.
+pub fn activity() -> Option<u64> {
+    let mut counts = counts(ACTIVE_LANES, threads().filter(|thread| !thread.ours));
+    counts
+        .try_fold(0u64, |sum, count| (!count.is_inside()).then(|| sum.wrapping_add(count.left.load(Relaxed))))
+}
+
+/// A number that changes whenever a call has ended in which the driver may have taken memory by itself.
+pub fn work_done() -> u64 {
+    counts(&[Lane::Work], threads()).fold(0, |sum, count| sum.wrapping_add(count.left.load(Relaxed)))
+}
+
+pub fn after_fork() {
+    let own = arch::local().thread.get();
+    threads().filter(|thread| !own.is_some_and(|own| ptr::eq(own, *thread))).for_each(Thread::release);
+    if !Lane::Query.is_closed() {
+        open(EVERY_LANE);
+    }
+}

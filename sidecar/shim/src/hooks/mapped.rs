@@ -1,0 +1,81 @@
+//! `cuMemCreate`, with its handles and mappings.
+
+use gpuslice_api::Bytes;
+use gpuslice_ledger::Kind;
+
+use super::taking;
+use crate::books::{Books, Id, Mapped};
+use crate::call::{Call, Pointer};
+use crate::cuda::{Handle, Properties};
+use crate::process::{self, Process};
+use crate::status::Result;
+
+pub fn create(call: &Call, out: Pointer<Handle>, bytes: Bytes, properties: Pointer<Properties>) -> Result {
+    let Some(device) = properties.read().and_then(|properties| properties.location.device()) else {
+        return call.forward();
+    };
+    let process = taking()?;
+    let card = process.card(device)?;
+    let reservation = process.reserve_retriable(card, bytes)?;
+    call.forward()?;
+    reservation.commit(|books| {
+        books.mapped.create(out.read().unwrap_or_default(), Some((card.index, bytes)));
+        books.accounts.on(card.index, |account| account.add(Kind::Mapped, bytes));
+    });
+    Ok(())
+}
+
+/// Makes the call, and notes it if it succeeds.
+fn noting(call: &Call, note: impl FnOnce(&mut Mapped)) -> Result {
+    let process = process::attached()?;
+    call.forward().map(|()| note(&mut process.books().mapped))
+}
+
+pub fn import(call: &Call, out: Pointer<Handle>) -> Result {
+    noting(call, |mapped| mapped.create(out.read().unwrap_or_default(), None))
+}
+
+pub fn retain(call: &Call, out: Pointer<Handle>, address: u64) -> Result {
+    noting(call, |mapped| mapped.retain(out.read().unwrap_or_default(), address))
+}
+
+pub fn map(call: &Call, address: u64, _bytes: Bytes, _offset: Bytes, handle: Handle) -> Result {
+    noting(call, |mapped| mapped.map(address, handle))
+}
+
+pub fn release(call: &Call, handle: Handle) -> Result {
+    let found =
+        process::get().and_then(|process| Some((process, process.books().mapped.take_handle(handle)?)));
+    let Some((process, id)) = found else { return call.forward() };
+    let_go(process, call, &[id]).inspect_err(|_| process.books().mapped.put_back_handle(handle, id))
+}
+
+pub fn unmap(call: &Call, address: u64, bytes: Bytes) -> Result {
+    let Some(process) = process::get() else { return call.forward() };
+    let mappings = process.books().mapped.take_mappings(address, bytes);
+    let ids: Vec<Id> = mappings.iter().map(|(_, id)| *id).collect();
+    let_go(process, call, &ids).inspect_err(|_| process.books().mapped.put_back_mappings(mappings))
+}
+
+/// Makes a call that drops one reference to each of `ids`, and credits those that had no other.
+fn let_go(process: &Process, call: &Call, ids: &[Id]) -> Result {
+    let charges = |books: &Books| ids.iter().filter_map(|id| books.mapped.charge(*id)).collect::<Vec<_>>();
+    let at_stake = {
+        let mut books = process.books();
+        let at_stake = charges(&books);
+        at_stake
+            .iter()
+            .for_each(|(card, bytes)| books.accounts.on(*card, |account| account.begin_leaving(*bytes)));
+        at_stake
+    };
+    let result = call.forward();
+    let mut books = process.books();
+    at_stake.iter().for_each(|(card, bytes)| books.accounts.on(*card, |account| account.end_leaving(*bytes)));
+    for id in ids.iter().filter(|_| result.is_ok()) {
+        if let Some((card, bytes)) = books.mapped.drop_reference(*id) {
+            books.accounts.on(card, |account| account.remove(Kind::Mapped, bytes));
+            process.publish(&books, card);
+        }
+    }
+    result
+}

@@ -1,0 +1,55 @@
+//! CUDA's memory queries, which describe the slice.
+//!
+//! The total is the budget less one bare context, as a real card's leaves out what the driver keeps. So a
+//! new process finds nearly all of it free, which vLLM insists on.
+
+use gpuslice_api::Bytes;
+
+use crate::call::{Call, Pointer};
+use crate::cuda::Device;
+use crate::process;
+use crate::status::Result;
+
+/// An integer that sizes are reported in. The functions from before CUDA 3.2 have 32 bits.
+pub trait Count: Copy + TryFrom<u64> {
+    const MAX: Self;
+
+    fn of(bytes: Bytes) -> Self {
+        bytes.get().try_into().unwrap_or(Self::MAX)
+    }
+}
+
+impl Count for u32 {
+    const MAX: Self = Self::MAX;
+}
+
+impl Count for u64 {
+    const MAX: Self = Self::MAX;
+}
+
+/// What is free, and the total. A card that is not granted has none.
+fn slice(device: Device, up_to_date: bool) -> Result<(Bytes, Bytes)> {
+    let process = process::attached()?;
+    let Ok(card) = process.find_card(device)? else { return Ok(Default::default()) };
+    if up_to_date && process.meter.is_due(card.index, false) {
+        process.measure(card);
+    } else if up_to_date {
+        process.measure_pools(card, |_| ());
+    }
+    let (budget, free) = process.pod.budget_and_free(card.index);
+    let total = budget - card.bare_context();
+    Ok((free.min(total), total))
+}
+
+pub fn total<T: Count>(call: &Call, out: Pointer<T>, device: Device) -> Result {
+    call.forward()?;
+    slice(device, false).map(|(_, total)| out.write(T::of(total)))
+}
+
+pub fn free_and_total<T: Count>(call: &Call, free_out: Pointer<T>, total_out: Pointer<T>) -> Result {
+    call.forward()?;
+    let (free, total) = slice(Device::current()?, true)?;
+    free_out.write(T::of(free));
+    total_out.write(T::of(total));
+    Ok(())
+}
