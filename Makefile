@@ -30,6 +30,7 @@ dist-pod: $(TOOLS)
 	$(ZIGBUILD) --release -p gpuslice
 	install -D $(BUILT)/shim/libgpuslice.so dist/lib/libgpuslice.so
 	install -D $(BUILT)/release/gpuslice dist/bin/gpuslice
+	install -D -m 644 -t dist/python/gpuslice sidecar/python/gpuslice/*.py sidecar/python/gpuslice/py.typed
 
 dist-plugin: $(TOOLS)
 	$(ZIGBUILD) --release -p gpuslice-plugin
@@ -37,3 +38,8 @@ dist-plugin: $(TOOLS)
 
 clean:
 	rm -rf dist target .tools
+
+simulator: $(TOOLS)
+	e2e/simulator/build
+	cc -O2 -shared -fPIC -o dist/simulator/libc10_cuda.so.new e2e/demo/standin/c10_cuda.c -Ldist/simulator -lcuda
+	mv dist/simulator/libc10_cuda.so.new dist/simulator/libc10_cuda.so

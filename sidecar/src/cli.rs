@@ -1,0 +1,125 @@
+//! The command line.
+
+use std::ffi::OsString;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use gpuslice_api::{Key, Settings, SettingsError};
+
+/// Share a GPU's memory: hold programs to a budget, and take back what they leave idle.
+#[derive(Parser)]
+#[command(name = "gpuslice", version)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run a command and all that it starts under one budget
+    Run(RunArguments),
+    /// Show who holds what, in this pod or run
+    Status {
+        /// Print JSON, with sizes in bytes
+        #[arg(long)]
+        json: bool,
+    },
+    /// Give back all that is idle, now
+    Reclaim {
+        /// The last step to take [default: as far as the `reclaim` setting allows]
+        #[arg(long, value_enum)]
+        depth: Option<Depth>,
+        /// Also take processes that were active a moment ago, if they have nothing in flight
+        #[arg(long)]
+        force: bool,
+    },
+    /// Check what works on this machine or in this pod
+    Doctor,
+    /// Run the reclaim ladder and the metrics for a pod (the webhook adds this container)
+    Sidecar(SidecarArguments),
+    /// Fill the folder of a pod that has no cards, and so no device plugin to do it
+    #[command(hide = true)]
+    Stage { folder: PathBuf },
+    /// Start a run's sidecar, and again if it dies
+    #[command(hide = true)]
+    Keep {
+        #[arg(long)]
+        detach: bool,
+        #[arg(last = true)]
+        sidecar: Vec<String>,
+    },
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ValueEnum)]
+pub enum Depth {
+    Caches,
+    Shrink,
+    Park,
+}
+
+#[derive(Args)]
+pub struct RunArguments {
+    #[command(flatten)]
+    pub settings: SettingFlags,
+    /// A card to use, as `nvidia-smi -L` numbers or names it; repeat for more [default: the first visible]
+    #[arg(long, value_name = "N|UUID")]
+    pub card: Vec<String>,
+    /// Serve Prometheus metrics here, such as 127.0.0.1:9400
+    #[arg(long, value_name = "IP:PORT")]
+    pub metrics_addr: Option<SocketAddr>,
+    /// The command and its arguments
+    #[arg(required = true, trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct SidecarArguments {
+    #[command(flatten)]
+    pub settings: SettingFlags,
+    /// Serve Prometheus metrics here, such as 0.0.0.0:9400
+    #[arg(long, value_name = "IP:PORT")]
+    pub metrics_addr: Option<SocketAddr>,
+    /// Serve the run whose command has this pid, and clean up after it
+    #[arg(long, hide = true)]
+    pub run_of: Option<u32>,
+}
+
+/// The pod settings. They stay text here, so that they are read exactly as annotations are.
+#[derive(Args)]
+pub struct SettingFlags {
+    /// The budget on each card, contexts included, such as 4Gi
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    memory: Option<String>,
+    /// How many cards; 0 gives heap trimming alone [default: 1]
+    #[arg(long, value_name = "COUNT", allow_negative_numbers = true)]
+    cards: Option<String>,
+    /// How far down the ladder to go: off, caches or processes [default: processes]
+    #[arg(long, value_name = "DEPTH")]
+    reclaim: Option<String>,
+    /// Empty a process's caches after this long without a CUDA call [default: 60s]
+    #[arg(long, value_name = "TIME")]
+    idle_after: Option<String>,
+    /// How long an allocation or a wake waits for room [default: 10s]
+    #[arg(long, value_name = "TIME")]
+    max_wait: Option<String>,
+    /// How long a process gets to empty its caches or shrink [default: 2s]
+    #[arg(long, value_name = "TIME")]
+    step_timeout: Option<String>,
+}
+
+impl SettingFlags {
+    /// The settings. `named_cards` is the count of cards where `--cards` does not give one.
+    pub fn read(&self, named_cards: Option<usize>) -> Result<Settings, SettingsError> {
+        let cards = self.cards.clone().or(named_cards.map(|count| count.to_string()));
+        let flags = [
+            (Key::Memory, &self.memory),
+            (Key::Cards, &cards),
+            (Key::Reclaim, &self.reclaim),
+            (Key::IdleAfter, &self.idle_after),
+            (Key::MaxWait, &self.max_wait),
+            (Key::StepTimeout, &self.step_timeout),
+        ];
+        Settings::from_flags(flags.into_iter().filter_map(|(key, value)| Some((key, value.as_deref()?))))
+    }
+}

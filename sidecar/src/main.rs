@@ -1,0 +1,49 @@
+//! `gpuslice`: the pod's sidecar, and the command line for pods and workstations.
+//!
+//! Every command opens a `pod`: a grant and a ledger. `sidecar` reads the ledger, lets the `policy` decide,
+//! and writes orders back. `status`, `metrics` and `doctor` describe it, `reclaim` gives orders by hand,
+//! and `run` makes a pod out of any command.
+
+#![forbid(unsafe_code)]
+
+mod cards;
+mod cli;
+mod doctor;
+mod metrics;
+mod pod;
+mod policy;
+mod reclaim;
+mod run;
+mod shim;
+mod sidecar;
+mod stage;
+mod status;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::cli::{Cli, Command};
+
+fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    let failure = if matches!(command, Command::Run(_)) { run::OWN_FAILURE } else { 1 };
+    let result = match command {
+        Command::Run(arguments) => run::run(&arguments),
+        Command::Sidecar(arguments) => sidecar::serve(&arguments),
+        Command::Status { json } => status::show(json),
+        Command::Reclaim { depth, force } => reclaim::now(depth, force),
+        Command::Doctor => doctor::examine(),
+        Command::Stage { folder } => stage::without_cards(&folder),
+        Command::Keep { detach, sidecar } => run::keep(detach, &sidecar),
+    };
+    result.unwrap_or_else(|error| {
+        // A reader such as `head` that has seen enough is no failure.
+        if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+            return ExitCode::SUCCESS;
+        }
+        let _ = writeln!(io::stderr(), "gpuslice: {error:#}");
+        ExitCode::from(failure)
+    })
+}

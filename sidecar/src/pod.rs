@@ -1,0 +1,64 @@
+//! The pod or run that a command is about.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use gpuslice_api::names::FOLDER_VARIABLE;
+use gpuslice_api::{Bytes, Folder, Grant};
+use gpuslice_ledger::{Ledger, Snapshot, read_grant};
+
+use crate::run;
+
+#[derive(Clone)]
+pub struct Pod {
+    pub folder: Folder,
+    pub grant: Grant,
+    pub ledger: Ledger,
+}
+
+/// The folder of the pod or run that this process is in.
+pub fn own_folder() -> Option<Folder> {
+    Folder::choose(std::env::var_os(FOLDER_VARIABLE).map(PathBuf::from), Path::exists)
+}
+
+impl Pod {
+    pub fn open(folder: Folder) -> Result<Self> {
+        Ok(Self { grant: read_grant(&folder)?, ledger: Ledger::open(&folder.ledger_file())?, folder })
+    }
+
+    /// The one that this process is in. From another terminal, the user's only run.
+    pub fn find() -> Result<Self> {
+        if let Some(folder) = own_folder() {
+            return Self::open(folder);
+        }
+        let mut runs = run::in_progress();
+        match (runs.pop(), runs.is_empty()) {
+            (Some(only), true) => Ok(only),
+            (Some(last), false) => {
+                let choice = |run: &Self| format!("\n  {FOLDER_VARIABLE}={}", run.folder.root().display());
+                let choices: String = runs.iter().chain([&last]).map(choice).collect();
+                bail!("you have several runs; choose one by setting one of these:{choices}")
+            }
+            (None, _) => bail!(
+                "this is not a gpuslice pod, and you have no run; start one with `gpuslice run --memory 4Gi -- COMMAND`"
+            ),
+        }
+    }
+
+    /// Takes up a replaced grant. While it is missing or damaged, the last one holds.
+    pub fn follow_grant(&mut self) {
+        if let Ok(grant) = read_grant(&self.folder) {
+            self.grant = grant;
+        }
+    }
+
+    pub fn budgets(&self) -> Vec<Bytes> {
+        self.grant.cards().iter().map(|card| card.bytes).collect()
+    }
+
+    /// The ledger now, less the dead whose time has come.
+    pub fn snapshot(&self) -> Snapshot {
+        self.ledger.reap();
+        self.ledger.snapshot(self.grant.cards().len())
+    }
+}

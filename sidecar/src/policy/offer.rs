@@ -1,0 +1,114 @@
+//! What one process could give back. For caches that is an upper bound: only emptying one tells its size.
+
+use std::time::Duration;
+
+use gpuslice_api::{Bytes, Reclaim};
+use gpuslice_ledger::{Blocker, Process, State, Step};
+
+use super::Round;
+
+/// How long a process must be idle to be shrunk, and to be parked.
+pub const SHRINK_IDLE: Duration = Duration::from_millis(100);
+const PARK_IDLE: Duration = Duration::from_millis(250);
+/// The time for parking doubles with each park that was undone at once, up to this many times.
+const MOST_DOUBLINGS: u32 = 6;
+/// How soon a shrink, and a park, that did not happen is tried again.
+const SHRINK_RETRY: Duration = Duration::from_millis(100);
+const PARK_RETRY: Duration = Duration::from_millis(500);
+
+/// What `step` could free of what a process holds on `card`.
+pub fn gain(process: &Process, card: usize, step: Step) -> Bytes {
+    let holding = process.on(card);
+    match step {
+        Step::Caches => holding.data(),
+        Step::Shrink => holding.shrinkable,
+        Step::Park => holding.total,
+        Step::Trim => Bytes::ZERO,
+    }
+}
+
+/// How long a process must be idle for `step`. Only a shortage of now empties a busy process's caches.
+pub fn idle_needed(process: &Process, step: Step, urgent: bool) -> Duration {
+    match step {
+        Step::Caches if urgent => Duration::ZERO,
+        Step::Shrink if urgent => SHRINK_IDLE,
+        _ => PARK_IDLE * 2u32.pow(process.restless.min(MOST_DOUBLINGS)),
+    }
+}
+
+impl Round<'_> {
+    /// Whether nothing lasting stands in the way of `step`. Caches are emptied once for a shortage that
+    /// `began` then, or with none once since the process was active.
+    fn is_open_to(&self, process: &Process, step: Step, began: Option<Duration>) -> bool {
+        let deep = self.pacing.reclaim == Reclaim::Processes;
+        match step {
+            Step::Caches => process.tried(step) <= began.unwrap_or(process.last_active),
+            Step::Shrink => deep && process.state == Some(State::Running),
+            Step::Park => {
+                deep && process.blockers.without(Blocker::InFlight).without(Blocker::Capture).is_empty()
+            }
+            Step::Trim => false,
+        }
+    }
+
+    /// Whether a process can be told to take `step` now.
+    pub(super) fn is_ready_for(&self, process: &Process, step: Step, began: Option<Duration>) -> bool {
+        let rest = match step {
+            Step::Shrink => SHRINK_RETRY,
+            Step::Park => PARK_RETRY,
+            _ => Duration::ZERO,
+        };
+        self.is_available(process)
+            && self.is_open_to(process, step, began)
+            && !process.blockers.has(Blocker::Capture)
+            && self.since(process.last_active) >= idle_needed(process, step, began.is_some())
+            && (process.tried(step) <= process.last_active || self.since(process.tried(step)) >= rest)
+    }
+
+    /// The step that a process is taking, with its age, unless it is so late that the process must be stopped.
+    pub(super) fn step_underway(&self, process: &Process) -> Option<(Step, Duration)> {
+        let limit = |step| if step == Step::Park { self.pacing.max_wait } else { self.pacing.step_timeout };
+        self.order_of(process).filter(|(step, age)| *age < limit(*step) && process.want.is_none())
+    }
+
+    /// The most that a process could give for a shortage that `began` then, with nobody waiting for it to go idle.
+    pub(super) fn offer_now(&self, process: &Process, card: usize, began: Duration) -> Bytes {
+        if process.state.is_none() {
+            return process.on(card).total;
+        }
+        let reachable = self.is_available(process) || self.step_underway(process).is_some();
+        let possible = |step| {
+            let idle = self.since(process.last_active) >= idle_needed(process, step, true)
+                && !process.blockers.has(Blocker::InFlight);
+            let underway = self.step_underway(process).is_some_and(|(open, _)| open == step);
+            underway
+                || (reachable
+                    && !process.blockers.has(Blocker::Capture)
+                    && self.is_open_to(process, step, Some(began))
+                    && (idle || step == Step::Caches))
+        };
+        sum_of_steps(process, card, possible)
+    }
+
+    /// The most that it could give before the deadline. Only a `patient` waiter waits for it to go idle.
+    pub(super) fn offer_later(
+        &self,
+        process: &Process,
+        card: usize,
+        began: Duration,
+        patient: bool,
+    ) -> Bytes {
+        let stopped = self.order_of(process).is_some()
+            && self.step_underway(process).is_none()
+            && process.want.is_none();
+        let possible = |step| {
+            !stopped && self.is_open_to(process, step, Some(began)) && (patient || step == Step::Caches)
+        };
+        sum_of_steps(process, card, possible).max(self.offer_now(process, card, began))
+    }
+}
+
+fn sum_of_steps(process: &Process, card: usize, possible: impl Fn(Step) -> bool) -> Bytes {
+    let steps = [Step::Caches, Step::Shrink, Step::Park].into_iter().filter(|step| possible(*step));
+    steps.map(|step| gain(process, card, step)).sum::<Bytes>().min(process.on(card).total)
+}

@@ -1,0 +1,109 @@
+//! `gpuslice reclaim`: the whole ladder for every idle process. It needs no sidecar.
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use gpuslice_api::{Bytes, Reclaim};
+use gpuslice_ledger::{Order, Process, State, Step};
+
+use crate::cli::Depth;
+use crate::pod::Pod;
+use crate::status;
+
+/// A process counts as idle after this long without a CUDA call.
+const IDLE: Duration = Duration::from_millis(100);
+const POLL: Duration = Duration::from_millis(2);
+/// How long a park may take. The driver moves about 1 GiB a second.
+const PARK_PATIENCE: Duration = Duration::from_secs(120);
+
+pub fn now(depth: Option<Depth>, force: bool) -> Result<ExitCode> {
+    let pod = Pod::find()?;
+    let setting = pod.ledger.pacing().reclaim;
+    ensure!(setting != Reclaim::Off, "reclaim is off here; set it to caches or processes");
+    let allowed = if setting == Reclaim::Processes { Depth::Park } else { Depth::Caches };
+    ensure!(
+        depth.is_none_or(|depth| depth <= allowed),
+        "reclaim is set to caches here; set it to processes to shrink or park"
+    );
+
+    let ladder = [
+        (Depth::Caches, Step::Caches),
+        (Depth::Caches, Step::Trim),
+        (Depth::Shrink, Step::Shrink),
+        (Depth::Park, Step::Park),
+    ];
+    let mut out = io::stdout().lock();
+    for (_, step) in ladder.into_iter().filter(|(needs, _)| *needs <= depth.unwrap_or(allowed)) {
+        let total = || pod.ledger.counters().reclaimed[step as usize].bytes;
+        let before = total();
+        let silent =
+            carry_out(&pod, Order { step, if_idle: if force { Duration::ZERO } else { IDLE } }, |_| true);
+        let freed: Bytes = total() - before;
+        writeln!(
+            out,
+            "{:<7}{freed:>10}{}",
+            step.name(),
+            if step == Step::Trim { " of host memory" } else { "" }
+        )?;
+        for process in silent {
+            writeln!(out, "pid {} did not answer; is it stopped?", process.pid)?;
+        }
+    }
+    if depth.unwrap_or(allowed) == Depth::Park {
+        let holds_memory = |process: &&Process| {
+            process.state.is_some() && process.cards.iter().any(|holding| !holding.total.is_zero())
+        };
+        for process in pod.snapshot().processes.iter().filter(holds_memory) {
+            let reasons: Vec<&str> = process.blockers.iter().map(status::explain_blocker).collect();
+            writeln!(
+                out,
+                "pid {} stays on the card: {}",
+                process.pid,
+                if reasons.is_empty() { "it is active".into() } else { reasons.join("; ") }
+            )?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Gives `order` to every `chosen` process that is on a card, and waits. Returns those that did not answer.
+pub fn carry_out(pod: &Pod, order: Order, chosen: impl Fn(&Process) -> bool) -> Vec<Process> {
+    let step_timeout = pod.ledger.pacing().step_timeout;
+    let began = Instant::now();
+    let is_subject = |process: &Process| {
+        matches!(process.state, Some(State::Running | State::Shrunk)) && process.want.is_none()
+    };
+    // Each with the number of its order, once it could be given one.
+    let mut open: Vec<(Process, Option<u32>)> = pod
+        .snapshot()
+        .processes
+        .into_iter()
+        .filter(|process| is_subject(process) && chosen(process))
+        .map(|process| (process, None))
+        .collect();
+    loop {
+        let snapshot = pod.snapshot();
+        open.retain_mut(|(process, number)| {
+            let same = |now: &&Process| {
+                (now.slot, now.generation) == (process.slot, process.generation) && now.state.is_some()
+            };
+            let Some(now) = snapshot.processes.iter().find(same) else { return false };
+            *process = now.clone();
+            match number {
+                Some(number) => now.pending.is_some_and(|pending| pending.number == *number),
+                None => {
+                    *number = is_subject(now).then(|| pod.ledger.order(now.slot, order)).flatten();
+                    is_subject(now)
+                }
+            }
+        });
+        let parking = open.iter().any(|(process, _)| process.state == Some(State::Parking));
+        if open.is_empty() || began.elapsed() > if parking { PARK_PATIENCE } else { 2 * step_timeout } {
+            return open.into_iter().map(|(process, _)| process).collect();
+        }
+        sleep(POLL);
+    }
+}

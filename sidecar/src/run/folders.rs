@@ -1,0 +1,116 @@
+//! Where runs keep their files, and when those can go.
+
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use gpuslice_api::Folder;
+use gpuslice_api::names::{FOLDER_VARIABLE, SHIM_FILE};
+use tempfile::TempDir;
+
+use crate::pod::Pod;
+
+const PREFIX: &str = "gpuslice-run-";
+/// A younger folder may belong to a run that is just starting.
+const ABANDONED_AFTER: Duration = Duration::from_secs(60);
+/// How often the machine's processes are searched, while a command's children outlive it.
+const SEARCH_EVERY: Duration = Duration::from_millis(500);
+
+/// Memory comes first: the ledger is written all the time.
+fn places() -> Vec<PathBuf> {
+    let mut places = vec![PathBuf::from("/dev/shm"), std::env::temp_dir()];
+    places.dedup();
+    places
+}
+
+fn own_folders() -> impl Iterator<Item = Folder> {
+    let entries = places().into_iter().filter_map(|place| fs::read_dir(place).ok()).flatten().flatten();
+    let is_own = |entry: &fs::DirEntry| {
+        entry.metadata().is_ok_and(|found| found.is_dir() && found.uid() == nix::unistd::geteuid().as_raw())
+    };
+    entries
+        .filter(move |entry| entry.file_name().as_bytes().starts_with(PREFIX.as_bytes()) && is_own(entry))
+        .map(|entry| Folder::at(entry.path()))
+}
+
+/// This user's runs.
+pub fn in_progress() -> Vec<Pod> {
+    own_folders().filter_map(|folder| Pod::open(folder).ok()).filter(has_members).collect()
+}
+
+/// A new folder that only this user can enter. Those of runs whose sidecar and keeper were both killed go now.
+pub fn create() -> Result<TempDir> {
+    let is_old = |folder: &Folder| {
+        folder
+            .root()
+            .metadata()
+            .and_then(|found| found.modified())
+            .is_ok_and(|at| at.elapsed().is_ok_and(|age| age > ABANDONED_AFTER))
+    };
+    for pod in own_folders().filter(is_old).filter_map(|folder| Pod::open(folder).ok()) {
+        if !pod.ledger.sidecar_is_up() && !has_members(&pod) {
+            let _ = fs::remove_dir_all(pod.folder.root());
+        }
+    }
+    let create = |place: &PathBuf| {
+        tempfile::Builder::new()
+            .prefix(PREFIX)
+            .permissions(fs::Permissions::from_mode(0o700))
+            .tempdir_in(place)
+            .ok()
+    };
+    places()
+        .iter()
+        .find_map(create)
+        .context("cannot make a folder in /dev/shm or in TMPDIR; point TMPDIR at one that you can write")
+}
+
+/// The fields of `/proc/PID/stat` from the state on.
+pub fn stat_fields(pid: u32) -> Option<Vec<String>> {
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    Some(String::from_utf8_lossy(&stat).rsplit_once(')')?.1.split_whitespace().map(String::from).collect())
+}
+
+/// Whether any process has a seat in the run, or was started in it and may yet ask for one.
+fn has_members(pod: &Pod) -> bool {
+    let entry = [FOLDER_VARIABLE.as_bytes(), b"=", pod.folder.root().as_os_str().as_bytes()].concat();
+    let is_member = |process: &Path| {
+        let environment = fs::read(process.join("environ")).unwrap_or_default();
+        let variables = || environment.split(|byte| *byte == 0);
+        let preloads_shim = |variable: &[u8]| {
+            variable.starts_with(b"LD_PRELOAD=") && String::from_utf8_lossy(variable).contains(SHIM_FILE)
+        };
+        variables().any(|variable| variable == entry) && variables().any(preloads_shim)
+    };
+    pod.snapshot().processes.iter().any(|process| process.state.is_some())
+        || fs::read_dir("/proc").into_iter().flatten().flatten().any(|process| is_member(&process.path()))
+}
+
+/// Tells a run's sidecar when the run is over.
+pub struct Lifetime {
+    command: u32,
+    next_search: Instant,
+    found_nobody: bool,
+}
+
+impl Lifetime {
+    pub fn of(command: u32) -> Self {
+        Self { command, next_search: Instant::now(), found_nobody: false }
+    }
+
+    pub fn is_over(&mut self, pod: &Pod) -> bool {
+        if Instant::now() < self.next_search
+            || stat_fields(self.command)
+                .is_some_and(|fields| fields.first().is_some_and(|state| state != "Z"))
+        {
+            return false;
+        }
+        // A search can miss a process that forks and exits under it, so it takes two in a row.
+        let found_nobody_before = std::mem::replace(&mut self.found_nobody, !has_members(pod));
+        self.next_search = Instant::now() + if self.found_nobody { SEARCH_EVERY / 20 } else { SEARCH_EVERY };
+        found_nobody_before && self.found_nobody
+    }
+}

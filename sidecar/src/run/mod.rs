@@ -1,0 +1,68 @@
+//! `gpuslice run`: a pod made of one command.
+//!
+//! The command takes this process's place, as with `env`, so its pid, terminal, streams, signals and exit
+//! status are its own. The sidecar runs detached, and removes the run's folder when the last process ends.
+
+mod audit;
+mod folders;
+mod keeper;
+
+use std::io::{self, ErrorKind, Write};
+use std::os::unix::process::CommandExt;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail};
+use gpuslice_api::{Folder, Grant, Settings};
+use tempfile::TempDir;
+
+pub use self::audit::watch as audit;
+pub use self::folders::{Lifetime, in_progress};
+pub use self::keeper::keep;
+use crate::cli::RunArguments;
+use crate::shim::Environment;
+use crate::{cards, pod, stage};
+
+/// The exit statuses of `env`.
+pub const OWN_FAILURE: u8 = 125;
+const CANNOT_RUN: u8 = 126;
+const NOT_FOUND: u8 = 127;
+
+/// A run's files, which go when this is dropped, and what its processes need to find them.
+pub struct Prepared {
+    pub folder: Folder,
+    pub environment: Environment,
+    _files: TempDir,
+}
+
+pub fn prepare(settings: &Settings, named: &[String]) -> Result<Prepared> {
+    let cards = if settings.cards == 0 { Vec::new() } else { cards::list(&cards::nvml()?)? };
+    let grant: Grant =
+        cards::choose(&cards, settings, named, std::env::var("CUDA_VISIBLE_DEVICES").ok().as_deref())?;
+    let files = folders::create()?;
+    let folder = Folder::at(files.path());
+    stage::grant_and_ledger(&folder, &grant)?;
+    let environment = Environment::for_run(&folder, &grant, cards.len())?;
+    environment.check_that_it_loads()?;
+    Ok(Prepared { folder, environment, _files: files })
+}
+
+pub fn run(arguments: &RunArguments) -> Result<ExitCode> {
+    let settings = arguments.settings.read(Some(arguments.card.len()).filter(|named| *named > 0))?;
+    if let Some(folder) = pod::own_folder().filter(|folder| folder.grant_file().exists()) {
+        bail!(
+            "this process is already under the budget in {}, which a second would lift; run the command directly",
+            folder.root().display()
+        );
+    }
+    let (program, rest) = arguments.command.split_first().context("no command was given")?;
+    let prepared = prepare(&settings, &arguments.card)?;
+
+    let mut flags = settings.to_flags();
+    flags.push(format!("--run-of={}", std::process::id()));
+    flags.extend(arguments.metrics_addr.map(|address| format!("--metrics-addr={address}")));
+    keeper::start(&prepared.folder, &flags)?;
+
+    let error = prepared.environment.command(program).args(rest).exec();
+    writeln!(io::stderr(), "gpuslice: cannot run {program:?}: {error}")?;
+    Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN }))
+}

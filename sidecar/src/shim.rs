@@ -1,0 +1,89 @@
+//! Finding the shim, and starting processes with it.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+use gpuslice_api::names::{FOLDER_VARIABLE, PROBE_VARIABLE, SHIM_FILE};
+use gpuslice_api::{Folder, Grant};
+
+/// The shim that was installed with this program: in `../lib`, or beside it.
+pub fn find() -> Result<PathBuf> {
+    let own = std::env::current_exe().context("cannot find this program's own path")?;
+    let bin = own.parent().unwrap_or(Path::new("/"));
+    let expected = bin.with_file_name("lib").join(SHIM_FILE);
+    let found = [expected.clone(), bin.join(SHIM_FILE)].into_iter().find(|path| path.is_file());
+    found.with_context(|| {
+        format!(
+            "{} is missing; install it with this program, as `make dist` lays them out",
+            expected.display()
+        )
+    })
+}
+
+/// The variables that put a process under a run's budget.
+pub struct Environment(Vec<(&'static str, OsString)>);
+
+impl Environment {
+    /// For the run in `folder`, on a machine that has `cards_here` cards.
+    pub fn for_run(folder: &Folder, grant: &Grant, cards_here: usize) -> Result<Self> {
+        let mut shim = find()?;
+        // LD_PRELOAD has no way to quote these.
+        if shim.as_os_str().as_bytes().iter().any(|byte| b" :$".contains(byte)) {
+            let link = folder.root().join(SHIM_FILE);
+            std::os::unix::fs::symlink(&shim, &link)?;
+            shim = link;
+        }
+        // The shim goes last, so that the user's own libraries see the program's calls first.
+        let mut preload = std::env::var_os("LD_PRELOAD").unwrap_or_default();
+        if !preload.is_empty() {
+            preload.push(":");
+        }
+        preload.push(shim);
+        let mut variables = vec![("LD_PRELOAD", preload), (FOLDER_VARIABLE, folder.root().into())];
+        // Some programs read only numbers here, so it is left alone where there is nothing to choose.
+        let whole_machine =
+            cards_here == 1 && grant.cards().len() == 1 && std::env::var_os("CUDA_VISIBLE_DEVICES").is_none();
+        if !whole_machine {
+            let uuids: Vec<String> = grant.cards().iter().map(|card| card.uuid.to_string()).collect();
+            variables.push(("CUDA_VISIBLE_DEVICES", uuids.join(",").into()));
+        }
+        Ok(Self(variables))
+    }
+
+    /// What this process has already: it is in a pod or a run.
+    pub fn inherited() -> Self {
+        Self(Vec::new())
+    }
+
+    pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.envs(self.0.iter().cloned());
+        command
+    }
+
+    /// A process in which the shim answers `question` with CUDA result codes, one a line.
+    pub fn probe(&self, question: &str) -> Result<Command> {
+        let mut command = self.command(std::env::current_exe()?);
+        command.arg("--version").env(PROBE_VARIABLE, question).stdin(Stdio::piped()).stdout(Stdio::piped());
+        Ok(command)
+    }
+
+    /// The loader only warns about a library that it cannot load, and the program would run unlimited.
+    pub fn check_that_it_loads(&self) -> Result<()> {
+        let output = self.probe("load")?.stderr(Stdio::piped()).output().context("cannot start a process")?;
+        let complaint = String::from_utf8_lossy(&output.stderr);
+        let cause = if complaint.is_empty() {
+            output.status.to_string()
+        } else {
+            complaint.trim().replace('\n', "; ")
+        };
+        ensure!(
+            output.stdout == b"0\n",
+            "{SHIM_FILE} does not load, so nothing would enforce the budget ({cause})"
+        );
+        Ok(())
+    }
+}

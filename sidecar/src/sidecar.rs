@@ -1,0 +1,88 @@
+//! `gpuslice sidecar`: the loop that carries out the policy. All that it knows is in the ledger, so it can
+//! be killed and started again at any point.
+
+use std::process::ExitCode;
+use std::thread;
+use std::time::Duration;
+
+use anyhow::Result;
+use gpuslice_api::Bytes;
+use gpuslice_ledger::{Pacing, Snapshot};
+use nix::sys::signal::{SigSet, Signal};
+
+use crate::cli::SidecarArguments;
+use crate::pod::Pod;
+use crate::policy::{self, Action};
+use crate::run::{self, Lifetime};
+use crate::{cards, metrics};
+
+/// Waiters and agents ring the sidecar. These are for what only time changes: idleness, deaths, deadlines.
+const TICK: Duration = Duration::from_millis(50);
+const BUSY_TICK: Duration = Duration::from_millis(10);
+/// NVML takes host memory, so it is shut down when no process has woken for this long.
+const NVML_LINGER: Duration = Duration::from_secs(60);
+
+pub fn serve(arguments: &SidecarArguments) -> Result<ExitCode> {
+    let pacing = Pacing::from(&arguments.settings.read(None)?);
+    let mut pod = Pod::find()?;
+    exit_on_signal()?;
+    if let Some(address) = arguments.metrics_addr {
+        metrics::serve(pod.clone(), address)?;
+    }
+    let gauged = pod.clone();
+    thread::Builder::new().spawn(move || gauge(&gauged))?;
+    if let Some(command) = arguments.run_of {
+        let audited = pod.clone();
+        thread::Builder::new().spawn(move || run::audit(&audited, command))?;
+    }
+
+    let (ledger, mut lifetime) = (pod.ledger, arguments.run_of.map(Lifetime::of));
+    ledger.set_pacing(pacing);
+    while !lifetime.as_mut().is_some_and(|lifetime| lifetime.is_over(&pod)) {
+        ledger.preside(|| round(&mut pod, pacing));
+    }
+    // The user may have removed it already.
+    let _ = std::fs::remove_dir_all(pod.folder.root());
+    Ok(ExitCode::SUCCESS)
+}
+
+fn round(pod: &mut Pod, pacing: Pacing) -> Duration {
+    pod.follow_grant();
+    let snapshot = pod.snapshot();
+    for action in policy::decide(&snapshot, &pod.budgets(), pacing) {
+        match action {
+            Action::Order { slot, order } => drop(pod.ledger.order(slot, order)),
+            Action::Answer { slot, ticket, verdict } => pod.ledger.answer(slot, ticket, verdict),
+        }
+    }
+    if is_busy(&snapshot) { BUSY_TICK } else { TICK }
+}
+
+fn is_busy(snapshot: &Snapshot) -> bool {
+    snapshot.processes.iter().any(|process| process.want.is_some() || process.state.is_none())
+}
+
+/// As pid 1 of its container, the sidecar gets no default action for these.
+fn exit_on_signal() -> Result<()> {
+    let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
+    signals.thread_block()?;
+    thread::Builder::new().spawn(move || signals.wait().map(|_| std::process::exit(0)))?;
+    Ok(())
+}
+
+/// Tells waking processes what is really free on the cards.
+fn gauge(pod: &Pod) {
+    let (mut nvml, mut last) = (None, 0);
+    loop {
+        let question = pod.ledger.answer_free_on_cards(last, NVML_LINGER, |index| {
+            let card = pod.grant.cards().get(index)?;
+            let nvml = nvml.get_or_insert_with(cards::nvml).as_ref().ok()?;
+            let memory = nvml.device_by_uuid(card.uuid.to_string()).ok()?.memory_info().ok()?;
+            // If the shim is loaded here too, this is the slice and says nothing of the card.
+            (memory.total != card.bytes.get()).then_some(Bytes::new(memory.free))
+        });
+        if std::mem::replace(&mut last, question) == question {
+            nvml = None;
+        }
+    }
+}

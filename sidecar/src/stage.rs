@@ -1,0 +1,43 @@
+//! Filling a pod's folder where no device plugin does.
+
+use std::fs;
+use std::io::ErrorKind;
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result};
+use gpuslice_api::names::SHIM_FILE;
+use gpuslice_api::{Folder, Grant};
+
+use crate::shim;
+
+/// Writes the grant, and a ledger unless there is one.
+pub fn grant_and_ledger(folder: &Folder, grant: &Grant) -> Result<()> {
+    replace(&folder.grant_file(), |draft| fs::write(draft, grant.encode()))?;
+    let ledger = folder.ledger_file();
+    match fs::create_dir_all(folder.shared_dir()).and_then(|()| gpuslice_ledger::create(&ledger)) {
+        Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
+        made => made.with_context(|| format!("cannot write {}", ledger.display())),
+    }
+}
+
+/// `gpuslice stage`. An init container can run twice, so this can too.
+pub fn without_cards(root: &Path) -> Result<ExitCode> {
+    grant_and_ledger(&Folder::at(root), &Grant::new(Vec::new())?)?;
+    let (library, own) = (Path::new("lib").join(SHIM_FILE), std::env::current_exe()?);
+    for (from, to) in [(shim::find()?, library.as_path()), (own, Path::new("bin/gpuslice"))] {
+        replace(&root.join(to), |draft| fs::copy(&from, draft).map(drop))?;
+    }
+    let preload = format!("{}\n", Path::new(Folder::IN_POD).join(library).display());
+    replace(&root.join("ld.so.preload"), |draft| fs::write(draft, &preload))?;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Puts a file in place by rename, so that nobody reads or maps half of one.
+fn replace(path: &Path, write: impl FnOnce(&Path) -> std::io::Result<()>) -> Result<()> {
+    let draft = path.with_extension("new");
+    let written = path.parent().map_or(Ok(()), fs::create_dir_all).and_then(|()| write(&draft));
+    written
+        .and_then(|()| fs::rename(&draft, path))
+        .with_context(|| format!("cannot write {}", path.display()))
+}

@@ -1,0 +1,203 @@
+//! `gpuslice status`: who holds what. The JSON is the report itself, and the table and metrics are views of it.
+
+mod table;
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+use gpuslice_api::{Bytes, CardUuid};
+use gpuslice_ledger::{Blocker, Kind, Note, Process, State, Step};
+use serde::Serialize;
+
+use crate::pod::Pod;
+
+/// A process is called active for this long after a CUDA call.
+const ACTIVE: Duration = Duration::from_secs(1);
+/// Every value of a process's `state`.
+pub const STATES: [&str; 8] = ["active", "idle", "waiting", "shrunk", "parking", "parked", "waking", "dead"];
+
+#[derive(Serialize)]
+pub struct Report {
+    version: u32,
+    sidecar: &'static str,
+    reclaim: &'static str,
+    pub cards: Vec<CardReport>,
+    pub processes: Vec<ProcessReport>,
+    pub counters: CounterReport,
+}
+
+#[derive(Serialize)]
+pub struct CardReport {
+    pub uuid: CardUuid,
+    pub budget: Bytes,
+    pub used: Bytes,
+    pub peak: Bytes,
+}
+
+#[derive(Serialize)]
+pub struct ProcessReport {
+    slot: usize,
+    generation: u32,
+    pid: u32,
+    command: String,
+    pub state: &'static str,
+    idle_seconds: f64,
+    /// Whether NVML confirms its charge.
+    measured: bool,
+    cannot_park: Vec<&'static str>,
+    /// Sentences for people.
+    notes: Vec<String>,
+    host_resident: Bytes,
+    pub cards: Vec<HoldingReport>,
+}
+
+#[derive(Serialize)]
+pub struct HoldingReport {
+    uuid: CardUuid,
+    total: Bytes,
+    #[serde(flatten)]
+    pub kinds: BTreeMap<&'static str, Bytes>,
+    pub away: Bytes,
+    stray: bool,
+}
+
+#[derive(Serialize)]
+pub struct CounterReport {
+    pub refusals: u64,
+    pub waits_granted: u64,
+    pub wait_seconds: f64,
+    pub wakes: u64,
+    pub wake_seconds: f64,
+    pub reclaims: BTreeMap<&'static str, StepReport>,
+}
+
+#[derive(Serialize)]
+pub struct StepReport {
+    pub count: u64,
+    pub bytes: Bytes,
+}
+
+pub fn show(json: bool) -> Result<ExitCode> {
+    let report = Report::of(&Pod::find()?);
+    let text = if json { serde_json::to_string_pretty(&report)? + "\n" } else { report.to_string() };
+    io::stdout().write_all(text.as_bytes())?;
+    Ok(ExitCode::SUCCESS)
+}
+
+impl Report {
+    pub fn of(pod: &Pod) -> Self {
+        let (snapshot, counters) = (pod.snapshot(), pod.ledger.counters());
+        let uuids: Vec<CardUuid> = pod.grant.cards().iter().map(|card| card.uuid).collect();
+        let cards = pod.grant.cards().iter().enumerate();
+        let steps = Step::ALL.into_iter().zip(counters.reclaimed);
+        Self {
+            version: 1,
+            sidecar: if pod.ledger.sidecar_is_up() { "running" } else { "down" },
+            reclaim: pod.ledger.pacing().reclaim.name(),
+            cards: cards
+                .map(|(index, card)| CardReport {
+                    uuid: card.uuid,
+                    budget: card.bytes,
+                    used: snapshot.used(index),
+                    peak: pod.ledger.peak(index),
+                })
+                .collect(),
+            processes: snapshot
+                .processes
+                .iter()
+                .map(|process| ProcessReport::of(process, &uuids, snapshot.now))
+                .collect(),
+            counters: CounterReport {
+                refusals: counters.refusals,
+                waits_granted: counters.waits_granted,
+                wait_seconds: counters.waited.as_secs_f64(),
+                wakes: counters.wakes,
+                wake_seconds: counters.woke.as_secs_f64(),
+                reclaims: steps
+                    .map(|(step, total)| (step.name(), StepReport { count: total.count, bytes: total.bytes }))
+                    .collect(),
+            },
+        }
+    }
+}
+
+impl ProcessReport {
+    fn of(process: &Process, uuids: &[CardUuid], now: Duration) -> Self {
+        let idle = now.saturating_sub(process.last_active);
+        let holdings =
+            process.cards.iter().zip(uuids).enumerate().map(|(card, (holding, uuid))| HoldingReport {
+                uuid: *uuid,
+                total: holding.total,
+                kinds: Kind::ALL.into_iter().map(|kind| (kind.name(), holding.of(kind))).collect(),
+                away: holding.away,
+                stray: process.is_stray_on(card),
+            });
+        let strays = (0..uuids.len()).filter(|card| process.is_stray_on(*card)).map(|card| {
+            format!(
+                "has a stray context of {} on card {card}; select the device before the first CUDA call",
+                process.on(card).total
+            )
+        });
+        let blockers =
+            process.blockers.iter().map(|blocker| format!("cannot be parked: {}", explain_blocker(blocker)));
+        let want = process.want.map(|want| format!("waits for {} on card {}", want.bytes, want.card));
+        Self {
+            slot: process.slot,
+            generation: process.generation,
+            pid: process.pid,
+            command: process.command.clone(),
+            state: match process.state {
+                None => "dead",
+                Some(_) if process.want.is_some() => "waiting",
+                Some(State::Running) if idle < ACTIVE => "active",
+                Some(State::Running) => "idle",
+                Some(state) => state.name(),
+            },
+            idle_seconds: idle.as_millis() as f64 / 1000.0,
+            measured: !process.notes.has(Note::Estimated),
+            cannot_park: process.blockers.iter().map(Blocker::name).collect(),
+            notes: want
+                .into_iter()
+                .chain(strays)
+                .chain(process.notes.iter().map(|note| explain_note(note).into()))
+                .chain(blockers)
+                .collect(),
+            host_resident: process.host_resident,
+            cards: holdings.collect(),
+        }
+    }
+}
+
+pub fn explain_blocker(blocker: Blocker) -> &'static str {
+    match blocker {
+        Blocker::Capture => "it is capturing a graph",
+        Blocker::Exported => "it has shared memory or events with another process",
+        Blocker::Imported => "it has another process's memory or events open",
+        Blocker::Managed => "it has managed memory",
+        Blocker::HostMemory => "its container has too little host memory to take it; raise the memory limit",
+        Blocker::OldDriver => {
+            "the driver has no checkpoint API (570 and later do), so the ladder ends at shrinking"
+        }
+        Blocker::CheckpointFailed => {
+            "the driver or the sandbox refused a checkpoint, so the ladder ends at shrinking"
+        }
+        Blocker::Ungated => "some of its driver calls bypass gpuslice, so nothing would wake it",
+        Blocker::InFlight => "it had work in flight when last asked",
+        Blocker::Collectives => "it uses NCCL or RDMA",
+    }
+}
+
+pub fn explain_note(note: Note) -> &'static str {
+    match note {
+        Note::Estimated => {
+            "is charged a conservative estimate: NVML lists host pids here, or gives no figure for a process"
+        }
+        Note::UnknownCall => {
+            "called a driver function that could allocate and that gpuslice cannot check beforehand"
+        }
+        Note::CachesStuck => "did not empty its caches in time; it may be holding the GIL",
+    }
+}
