@@ -111,8 +111,7 @@ class Process:
     def _collect(self) -> None:
         with open(self._folder / "stdout", "rb") as stdout:
             stdout.seek(self._bytes_read)
-            for line in stdout:
-                if line.endswith(b"\n"):
-                    self._bytes_read += len(line)
-                    if line.startswith(b'{"event"'):
-                        self._events.append(json.loads(line))
+            # One read: the last line may be half written, and a second read would take its rest for a line.
+            *lines, _unfinished = stdout.read().split(b"\n")
+        self._bytes_read += sum(len(line) + 1 for line in lines)
+        self._events.extend(json.loads(line) for line in lines if line.startswith(b'{"event"'))
