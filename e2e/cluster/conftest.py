@@ -1,0 +1,102 @@
+"""Installs the chart once, and gives each test an empty `restricted` namespace."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from harness import images
+from harness.install import Install
+from harness.kube import Namespace, until
+from harness.pods import Pods
+
+# boot/init sets this, inside the namespaces of the cluster that it started.
+OWN_CLUSTER = os.environ.get("GPUSLICE_TEST_CLUSTER")
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    group = parser.getgroup("gpuslice", "testing a cluster of your own")
+    group.addoption("--kubeconfig", help="the cluster, on which the chart is installed and then removed")
+    group.addoption("--values", help="the chart's values for it")
+    group.addoption("--python-image", default="docker.io/library/python:3.12-slim")
+    group.addoption("--static-image", default="docker.io/library/busybox:musl")
+
+
+@pytest.fixture(scope="session")
+def kubeconfig(pytestconfig: pytest.Config) -> str:
+    path = f"{OWN_CLUSTER}/admin.conf" if OWN_CLUSTER else pytestconfig.getoption("kubeconfig")
+    if not path:
+        pytest.exit("these tests need a cluster: start them with e2e/cluster/run", returncode=2)
+    return path
+
+
+@pytest.fixture(scope="session")
+def own_cluster() -> Path:
+    """The state folder of the cluster that `run` started, for tests that reach into the node."""
+    if not OWN_CLUSTER:
+        pytest.skip("it reaches into the node")
+    return Path(OWN_CLUSTER)
+
+
+@pytest.fixture(scope="session")
+def install(kubeconfig: str, pytestconfig: pytest.Config) -> Iterator[Install]:
+    values = str(Path(__file__).with_name("values.yaml")) if OWN_CLUSTER else pytestconfig.getoption("values")
+    with new_namespace(kubeconfig, "privileged") as namespace, Install.chart(namespace, values) as install:
+        yield install
+
+
+@pytest.fixture(scope="session")
+def pods(install: Install, pytestconfig: pytest.Config) -> Pods:
+    hostname = install.node()["metadata"]["labels"]["kubernetes.io/hostname"]
+    if OWN_CLUSTER:
+        return Pods(hostname, images.PYTHON, images.STATIC)
+    return Pods(hostname, pytestconfig.getoption("python_image"), pytestconfig.getoption("static_image"))
+
+
+@pytest.fixture
+def namespace(kubeconfig: str, install: Install) -> Iterator[Namespace]:
+    with new_namespace(kubeconfig, "restricted") as namespace:
+        yield namespace
+
+
+@pytest.fixture(scope="module")
+def module_namespace(kubeconfig: str, install: Install) -> Iterator[Namespace]:
+    with new_namespace(kubeconfig, "restricted") as namespace:
+        yield namespace
+
+
+@pytest.fixture
+def privileged_namespace(kubeconfig: str, install: Install) -> Iterator[Namespace]:
+    """For pods that mount a folder of the host."""
+    with new_namespace(kubeconfig, "privileged") as namespace:
+        yield namespace
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: pytest.Item) -> Iterator[None]:
+    """Shows the state of a failed test's pods, before they are deleted."""
+    try:
+        return (yield)
+    except Exception:
+        for value in getattr(item, "funcargs", {}).values():
+            if isinstance(value, Namespace):
+                print(value.kubectl("get", "pods,events"))
+        raise
+
+
+@contextmanager
+def new_namespace(kubeconfig: str, level: str) -> Iterator[Namespace]:
+    namespace = Namespace(kubeconfig, f"gpuslice-e2e-{uuid.uuid4().hex[:8]}")
+    metadata = {"name": namespace.name, "labels": {"pod-security.kubernetes.io/enforce": level}}
+    namespace.create({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
+    try:
+        until("the default account", lambda: namespace.get("serviceaccounts")["items"])
+        yield namespace
+    finally:
+        # Deleting the pods first frees their slices sooner. The next test's pods wait for them if need be.
+        namespace.kubectl("delete", "jobs,pods", "--all", "--wait=false")
+        namespace.kubectl("delete", "namespace", namespace.name, "--wait=false")

@@ -1,0 +1,54 @@
+"""Manifests that pass the `restricted` Pod Security level."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from harness.kube import Object
+
+IDLE = ["sh", "-c", "trap 'exit 0' TERM; sleep 3600 & wait"]
+
+
+@dataclass(frozen=True)
+class Pods:
+    """Makes pods for one node."""
+
+    hostname: str
+    python_image: str
+    static_image: str
+
+    def container(self, name: str = "app", user: int = 12345, **fields: Any) -> Object:
+        security = {
+            "runAsNonRoot": True,
+            "runAsUser": user,
+            "runAsGroup": user,
+            "allowPrivilegeEscalation": False,
+            "readOnlyRootFilesystem": True,
+            "capabilities": {"drop": ["ALL"]},
+            "seccompProfile": {"type": "RuntimeDefault"},
+        }
+        return {
+            "name": name,
+            "image": self.python_image,
+            "command": IDLE,
+            "securityContext": security,
+            **fields,
+        }
+
+    def pod(self, name: str, *containers: Object, **annotations: str) -> Object:
+        """A pod with these gpuslice.io annotations. With no containers given, it has an idle one."""
+        return {
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": {
+                "name": name,
+                "annotations": {f"gpuslice.io/{key}": value for key, value in annotations.items()},
+            },
+            "spec": {
+                "containers": list(containers) or [self.container()],
+                "restartPolicy": "Never",
+                "nodeSelector": {"kubernetes.io/hostname": self.hostname},
+                "tolerations": [{"key": "nvidia.com/gpu", "operator": "Exists"}],
+            },
+        }

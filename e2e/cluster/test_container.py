@@ -1,0 +1,83 @@
+"""What a container is given, and that the usual ways of losing a preloaded library do not lose the limit."""
+
+import json
+import re
+import shlex
+
+import pytest
+from harness.kube import Refused, until
+from harness.pods import IDLE
+from harness.process import WORKLOAD, answers, fills_budget, process
+
+BUDGET_MIB = 2048
+
+
+@pytest.fixture(scope="module")
+def running(module_namespace, pods):
+    """The namespace of the pod `p`, once its `entrypoint` container has filled the budget and let go."""
+    script = f"export LD_PRELOAD=libm.so.6; {shlex.join(WORKLOAD)} fill; echo ended; exec {shlex.join(IDLE)}"
+    containers = [
+        pods.container("app"),
+        pods.container("entrypoint", command=["sh", "-c", script]),
+        pods.container("static", image=pods.static_image),
+        pods.container("bystander"),
+    ]
+    module_namespace.start(pods.pod("p", *containers, memory="2Gi", containers="app,entrypoint,static"))
+    until(
+        "the entrypoint", lambda: "ended" in module_namespace.kubectl("logs", "p", "--container=entrypoint")
+    )
+    return module_namespace
+
+
+def test_the_limit_holds_when_the_entrypoint_sets_its_own_preload(running):
+    assert fills_budget(*answers(running.kubectl("logs", "p", "--container=entrypoint")), BUDGET_MIB)
+
+
+@pytest.mark.parametrize("prefix", [[], ["env", "-i"]], ids=["exec", "env -i"])
+def test_the_limit_holds_under(running, prefix):
+    assert fills_budget(*answers(running.exec("p", *prefix, *WORKLOAD, "fill")), BUDGET_MIB)
+
+
+def test_a_static_container_starts_with_the_preload_file_in_place(running):
+    assert (
+        running.exec("p", "cat", "/etc/ld.so.preload", container="static")
+        == "/run/gpuslice/lib/libgpuslice.so\n"
+    )
+
+
+def test_the_grant_and_the_shim_are_mounted_read_only(running):
+    mounts = dict(
+        re.findall(r"^\S+ (\S+) \S+ (r[ow])", running.exec("p", "cat", "/proc/mounts"), re.MULTILINE)
+    )
+    paths = ["/run/gpuslice/grant", "/run/gpuslice/lib", "/etc/ld.so.preload", "/run/gpuslice/shared"]
+    assert [mounts[path] for path in paths] == ["ro", "ro", "ro", "rw"]
+
+
+def test_an_images_wish_to_see_every_card_is_overridden(running):
+    (card,) = json.loads(running.exec("p", "gpuslice", "status", "--json"))["cards"]
+    show = ["sh", "-c", "echo $NVIDIA_VISIBLE_DEVICES; ls /dev"]
+    variable, *nodes = running.exec("p", *show).split()
+    assert variable in ("void", card["uuid"])
+    assert len([node for node in nodes if re.fullmatch(r"nvidia\d+", node)]) == 1
+
+    variable, *nodes = running.exec("p", *show, container="bystander").split()
+    assert variable == "void" and not [node for node in nodes if node.startswith("nvidia")]
+    with pytest.raises(Refused, match="libcuda.so.1: cannot open"):
+        running.exec("p", *WORKLOAD, "fill", container="bystander")
+
+
+def test_the_sidecars_metrics_show_the_budget_and_its_use(running):
+    (sidecar,) = running.get("pod", "p")["spec"]["initContainers"]
+    path = f"/api/v1/namespaces/{running.name}/pods/p:{sidecar['ports'][0]['containerPort']}/proxy/metrics"
+
+    def mib(metric):
+        (value,) = re.findall(
+            rf"^{metric}{{.*}} (\S+)$", running.kubectl("get", f"--raw={path}"), re.MULTILINE
+        )
+        return float(value) / 2**20
+
+    assert mib("gpuslice_budget_bytes") == BUDGET_MIB
+    until("earlier processes' charges to end", lambda: mib("gpuslice_used_bytes") == 0)
+    with process(running, "p") as app:
+        assert app("allocate 1024") == 0
+        until("the allocation to show", lambda: 1024 < mib("gpuslice_used_bytes") < BUDGET_MIB)

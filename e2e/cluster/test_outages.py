@@ -1,0 +1,50 @@
+"""With a part of gpuslice or Kubernetes down, nothing runs unlimited and nothing else is held up."""
+
+import json
+import os
+import signal
+
+import pytest
+from harness.kube import Refused, until
+from harness.process import WORKLOAD, answers, fills_budget
+
+READ_MAPS = ["python3", "-c", "print(open('/proc/self/maps').read())"]
+
+
+def is_held_to(namespace, pod, mib):
+    return fills_budget(*answers(namespace.exec(pod, *WORKLOAD, "fill")), mib)
+
+
+def test_with_the_webhook_down_plain_pods_start_and_annotated_ones_are_refused(namespace, pods, install):
+    namespace.create(pods.pod("earlier", memory="1Gi"))
+    with install.without_controller():
+        with pytest.raises(Refused, match='failed calling webhook "inject.gpuslice.io"'):
+            namespace.create(pods.pod("annotated", memory="1Gi"))
+        namespace.start(pods.pod("plain"))
+        namespace.kubectl("label", "pod", "earlier", "still=editable")
+
+
+def test_with_no_plugin_limits_hold_and_a_pod_of_no_cards_gets_the_shim(namespace, pods, install):
+    namespace.start(pods.pod("earlier", memory="1Gi"))
+    with install.without_plugin():
+        assert is_held_to(namespace, "earlier", 1024)
+        namespace.start(pods.pod("no-card", cards="0"))
+        assert "/run/gpuslice/lib/libgpuslice.so" in namespace.exec("no-card", *READ_MAPS)
+        assert json.loads(namespace.exec("no-card", "gpuslice", "status", "--json"))["cards"] == []
+    statuses = namespace.get("pod", "no-card")["status"]["initContainerStatuses"]
+    assert [(list(status["state"]), status["restartCount"]) for status in statuses] == [
+        (["terminated"], 0),
+        (["running"], 0),
+    ]
+
+
+def test_after_the_kubelet_restarts_old_and_new_pods_have_their_limits(namespace, pods, install, own_cluster):
+    def registrations():
+        return install.log("node").count(" is registered")
+
+    namespace.start(pods.pod("earlier", memory="1Gi"))
+    before = until("the plugin's log", registrations)
+    os.kill(int((own_cluster / "kubelet.pid").read_text()), signal.SIGKILL)
+    until("both resources to register again", lambda: registrations() >= before + 2)
+    namespace.start(pods.pod("later", memory="2Gi"))
+    assert is_held_to(namespace, "earlier", 1024) and is_held_to(namespace, "later", 2048)

@@ -1,0 +1,98 @@
+"""The main job: pods share a card, each within its budget."""
+
+import json
+import re
+
+from harness.images import REPOSITORY
+from harness.kube import until
+from harness.process import OUT_OF_MEMORY, WORKLOAD, answers, fills_budget, process
+
+SLICE_MIB = 256
+
+
+def card_of(namespace, pod, container="app"):
+    (card,) = json.loads(namespace.exec(pod, "gpuslice", "status", "--json", container=container))["cards"]
+    return card
+
+
+def test_a_greedy_pod_is_refused_its_neighbour_is_untouched_and_a_third_waits(namespace, pods, install):
+    rest = install.slices() * SLICE_MIB - 2048
+    namespace.start(pods.pod("greedy", memory="2Gi"), pods.pod("neighbour", memory=f"{rest}Mi"))
+    assert card_of(namespace, "greedy")["uuid"] == card_of(namespace, "neighbour")["uuid"]
+
+    with process(namespace, "neighbour") as neighbour:
+        assert neighbour("allocate 256") == 0
+        with process(namespace, "greedy") as greedy:
+            assert fills_budget(greedy("fill"), 2048)
+            assert greedy("allocate 256") == OUT_OF_MEMORY
+            filled = neighbour("fill")
+            assert fills_budget(256 + filled, rest)
+
+        namespace.create(pods.pod("third", memory="1Gi"))
+        until(
+            "the scheduler's verdict", lambda: "Insufficient gpuslice.io/slices" in namespace.events("third")
+        )
+        third = namespace.get("pod", "third")
+        assert third["status"]["phase"] == "Pending" and "nodeName" not in third["spec"]
+
+        namespace.kubectl("delete", "pod", "greedy", "--wait=false")
+        namespace.await_ready("third")
+        assert fills_budget(*answers(namespace.exec("third", *WORKLOAD, "fill")), 1024)
+        assert neighbour("intact") == 1 + filled // 16
+
+
+def two_users(pods, **annotations):
+    containers = pods.container("a", user=1001), pods.container("b", user=2002)
+    return pods.pod("p", *containers, memory="3Gi", **annotations)
+
+
+def test_two_containers_share_their_pods_budget(namespace, pods):
+    namespace.start(two_users(pods, reclaim="off"))
+    with process(namespace, "p", "b") as second:
+        with process(namespace, "p", "a") as first:
+            assert first("allocate 1792") == 0
+            assert second("allocate 1280") == OUT_OF_MEMORY
+        until("the first one's memory to be free", lambda: second("allocate 1280") == 0, seconds=10)
+
+
+def test_an_idle_container_makes_room_for_another_and_keeps_its_data(namespace, pods):
+    namespace.start(two_users(pods))
+    with process(namespace, "p", "a") as first, process(namespace, "p", "b") as second:
+        assert first("allocate 1792") == 0
+        assert second("allocate 1280") == 0
+        assert card_of(namespace, "p", "a")["used"] <= 3072 << 20
+        assert first("intact") == 1
+
+
+def test_pods_created_together_each_get_their_own_grant(namespace, pods):
+    budgets = {f"p{mib}": mib for mib in (768, 1024, 1280, 1536)}
+    items = [pods.pod(name, memory=f"{mib}Mi") for name, mib in budgets.items()]
+    namespace.kubectl("create", "--filename=-", stdin="\n".join(map(json.dumps, items)))
+    namespace.await_ready(*budgets)
+    assert {name: card_of(namespace, name)["budget"] >> 20 for name in budgets} == budgets
+
+
+def test_a_job_completes(namespace, pods):
+    pod = pods.pod("job", pods.container(command=[*WORKLOAD, "allocate 128", "allocate 1024"]), memory="1Gi")
+    template = {"metadata": {"annotations": pod["metadata"]["annotations"]}, "spec": pod["spec"]}
+    job = {"backoffLimit": 0, "template": template}
+    namespace.create({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "job"}, "spec": job})
+    namespace.kubectl("wait", "--for=condition=Complete", "--timeout=90s", "job/job")
+    assert answers(namespace.kubectl("logs", "job/job", "--container=app")) == [0, OUT_OF_MEMORY]
+    (ended,) = namespace.get("pods")["items"]
+    assert ended["status"]["initContainerStatuses"][0]["state"]["terminated"]["exitCode"] == 0
+
+
+def test_the_example_pod_sees_its_share_of_the_card(namespace, pods):
+    path = REPOSITORY / "manifests/example-pod.yaml"
+    example = json.loads(
+        namespace.kubectl("create", f"--filename={path}", "--dry-run=client", "--output=json")
+    )
+    example["spec"]["containers"][0]["image"] = pods.python_image
+    example["spec"] = pods.pod("any")["spec"] | example["spec"]
+    namespace.create(example)
+    namespace.kubectl(
+        "wait", "--for=jsonpath={.status.phase}=Succeeded", "--timeout=90s", "pod/gpuslice-example"
+    )
+    (mib,) = re.findall(r"has (\d+) MiB", namespace.kubectl("logs", "gpuslice-example", "--container=app"))
+    assert fills_budget(int(mib), 2048)
