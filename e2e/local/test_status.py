@@ -1,0 +1,100 @@
+"""`gpuslice status` and the metrics say what the card says."""
+
+import http.client
+import socket
+
+import pytest
+from harness.run import UNDER_BUDGET
+from harness.sizes import BUDGET, CONTEXT, GIB, MIB
+from harness.worker import OutOfMemory
+
+
+def test_the_json_gives_each_process_what_the_card_gives_it(run):
+    workers = {run.worker(): 100 * MIB, run.worker(): 300 * MIB}
+    for worker, size in workers.items():
+        worker.allocate(size)
+    run.await_exact()
+    report, card = run.status(), run.machine.card()
+    assert (report["sidecar"], report["reclaim"], len(report["processes"])) == ("running", "processes", 2)
+    assert report["cards"] == [
+        {"uuid": card["uuid"], "budget": BUDGET, "used": card["used"], "peak": card["peak"]}
+    ]
+    for worker, size in workers.items():
+        entry = run.entry(worker)
+        (holding,) = entry["cards"]
+        assert entry["measured"] and entry["command"].startswith("python")
+        assert (holding["context"], holding["allocated"]) == (CONTEXT, size)
+        assert holding["total"] == run.machine.held_by(worker)
+
+
+def test_the_text_names_the_card_and_each_holder(run):
+    worker = run.worker()
+    worker.allocate(100 * MIB)
+    held = f"{run.await_exact() // MIB} MiB"
+    lines = run.status_text().splitlines()
+    assert f"{held} of 2048 MiB" in lines[0] and run.machine.card()["uuid"] in lines[0]
+    (row,) = (line for line in lines if line.split()[0] == str(worker.pid))
+    assert held in row and "python" in row
+
+
+def test_status_takes_no_seat_and_no_memory(run):
+    assert run.status()["processes"] == []
+    assert run.machine.peak() == 0
+
+
+def test_a_refusal_prints_one_line_that_says_who_holds_what(fenced):
+    holder, asker = fenced.worker(), fenced.worker()
+    holder.allocate(800 * MIB)
+    for _ in range(20):
+        with pytest.raises(OutOfMemory):
+            asker.allocate(GIB)
+    (line,) = asker.errors.splitlines()
+    assert f"(pid {holder.pid}) holds {fenced.machine.held_by(holder) // MIB} MiB" in line
+    assert "1024 MiB" in line and "2048 MiB" in line
+    assert fenced.counters()["refusals"] == 20
+
+
+@pytest.fixture
+def listener():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        yield listener
+
+
+def scrape(port):
+    connection = http.client.HTTPConnection("127.0.0.1", port, timeout=10)
+    connection.request("GET", "/metrics")
+    response = connection.getresponse()
+    assert response.status == 200 and response.getheader("Content-Type").startswith("text/plain")
+    samples = (line.split() for line in response.read().decode().splitlines() if not line.startswith("#"))
+    connection.close()
+    return {name.removeprefix("gpuslice_"): float(value) for name, value in samples}
+
+
+def test_the_metrics_follow_the_card_through_a_refusal_a_park_and_a_wake(machine, listener):
+    port = listener.getsockname()[1]
+    listener.close()
+    run = machine.run(metrics_addr=f"127.0.0.1:{port}")
+    worker, card = run.worker(), f'{{card="{machine.card()["uuid"]}"}}'
+    address = worker.allocate(GIB)
+    with pytest.raises(OutOfMemory):
+        worker.allocate(GIB)
+    held, metrics = run.await_exact(), scrape(port)
+    names = ("budget", "used", "context")
+    assert [metrics[f"{name}_bytes{card}"] for name in names] == [BUDGET, held, CONTEXT]
+    assert metrics["refusals_total"] == 1
+
+    run.park(worker)
+    metrics = scrape(port)
+    assert (metrics[f"used_bytes{card}"], metrics[f"away_bytes{card}"]) == (0, held)
+    assert metrics['processes{state="parked"}'] == 1
+    assert sum(metrics[f'reclaimed_bytes_total{{step="{step}"}}'] for step in ("shrink", "park")) == held
+
+    worker.write(address, 1)
+    assert scrape(port)["wakes_total"] == 1
+
+
+def test_a_metrics_port_that_is_taken_is_refused_before_the_command_runs(machine, listener):
+    address = f"127.0.0.1:{listener.getsockname()[1]}"
+    done = machine.execute(*UNDER_BUDGET[:-1], "--metrics-addr", address, "--", "echo", "ran")
+    assert (done.returncode, done.stdout) == (125, "")
+    assert address in done.stderr
