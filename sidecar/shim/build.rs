@@ -6,9 +6,9 @@ use std::path::Path;
 use std::{env, fs};
 
 /// Stubs with no name, for functions that are newer than the table.
-const SPARES: usize = 256;
+const SPARES: usize = 192;
 /// What a spare passes on of its caller's stack, not knowing how much it needs. The table's most is 16.
-const SPARE_STACK_WORDS: usize = 24;
+const SPARE_STACK_WORDS: usize = 20;
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=functions.txt");

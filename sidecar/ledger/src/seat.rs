@@ -108,9 +108,10 @@ impl Seat {
     }
 
     /// Publishes the breakdown of a charge. Its total is not read.
+    #[inline(always)]
     pub fn describe(self, card: usize, holding: &Holding) {
         let Some(cell) = self.slot.cards.get(card) else { return };
-        cell.kinds.iter().zip(holding.kinds).for_each(|(size, bytes)| size.set(bytes));
+        cell.kinds.iter().zip(&holding.kinds).for_each(|(size, bytes)| size.set(*bytes));
         cell.shrinkable.set(holding.shrinkable);
         cell.away.set(holding.away);
     }

@@ -13,22 +13,15 @@ use crate::table::Function;
 /// A call that the program has made to the driver.
 pub struct Call {
     function: Function,
-    words: [usize; MAX_WORDS],
+    registers: *const [usize; REGISTER_WORDS],
+    stack: *const usize,
 }
 
 impl Call {
     /// # Safety
-    /// These must be the arguments of a call to `function` that is in progress.
-    #[inline]
+    /// These must be the arguments of a call to `function`, which must outlast the result.
     pub unsafe fn new(function: Function, registers: &[usize; REGISTER_WORDS], stack: *const usize) -> Self {
-        let on_stack = function.stack_words();
-        let word = |at: usize| match at.checked_sub(REGISTER_WORDS) {
-            None => registers.get(at).copied().unwrap_or(0),
-            // SAFETY: the table says that the caller put this many words on its stack.
-            Some(at) if at < on_stack => unsafe { stack.add(at).read() },
-            Some(_) => 0,
-        };
-        Self { function, words: std::array::from_fn(word) }
+        Self { function, registers, stack }
     }
 
     pub fn function(&self) -> Function {
@@ -36,20 +29,32 @@ impl Call {
     }
 
     /// An argument as it was passed. The high half of a 32-bit one is not defined.
+    #[inline(always)]
     pub fn word(&self, at: usize) -> usize {
-        self.words.get(at).copied().unwrap_or(0)
+        // SAFETY: the registers outlast the call, and the table says how many words are on the stack.
+        unsafe {
+            match at.checked_sub(REGISTER_WORDS) {
+                None => self.registers.cast::<usize>().add(at).read(),
+                Some(at) if at < self.function.stack_words() => self.stack.add(at).read(),
+                Some(_) => 0,
+            }
+        }
     }
 
     /// Makes the call, unchanged.
-    #[inline]
+    #[inline(always)]
     pub fn forward(&self) -> Result {
-        let words = if self.function.stack_words() == 0 {
-            self.words.split_at(REGISTER_WORDS).0
-        } else {
-            &self.words
-        };
+        if self.function.stack_words() > 0 {
+            return self.forward_with_stack();
+        }
         // SAFETY: these are the program's own arguments for this function.
-        unsafe { self.function.call(words) }
+        unsafe { self.function.call(&*self.registers) }
+    }
+
+    #[cold]
+    fn forward_with_stack(&self) -> Result {
+        // SAFETY: as above.
+        unsafe { self.function.call(&std::array::from_fn::<_, MAX_WORDS, _>(|at| self.word(at))) }
     }
 }
 

@@ -74,19 +74,20 @@ impl Function {
     ///
     /// # Safety
     /// `words` must be valid integer or pointer arguments for the function.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn call(self, words: &[usize]) -> Result {
         type W = usize;
         type Short = unsafe extern "C" fn(W, W, W, W, W, W) -> u32;
         type Long = unsafe extern "C" fn(W, W, W, W, W, W, W, W, W, W, W, W, W, W) -> u32;
         let target = self.target().ok_or_else(|| self.family().translate(Failure::NOT_FOUND))?.get();
-        let [a, b, c, d, e, f, g, h, i, j, k, l, m, n]: [W; MAX_WORDS] =
-            std::array::from_fn(|at| words.get(at).copied().unwrap_or(0));
+        let word = |at: usize| words.get(at).copied().unwrap_or(0);
+        let (a, b, c, d, e, f) = (word(0), word(1), word(2), word(3), word(4), word(5));
         // SAFETY: the target is this function, and the caller vouches for the arguments.
         status::from_code(unsafe {
             if words.len() <= 6 {
                 mem::transmute::<W, Short>(target)(a, b, c, d, e, f)
             } else {
+                let [g, h, i, j, k, l, m, n] = [6, 7, 8, 9, 10, 11, 12, 13].map(word);
                 mem::transmute::<W, Long>(target)(a, b, c, d, e, f, g, h, i, j, k, l, m, n)
             }
         })

@@ -1,19 +1,20 @@
 //! This process's standing in its pod: its seat in the ledger, its books and its cards.
 
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
 use gpuslice_api::{Bytes, CardUuid};
 use gpuslice_ledger::Seat;
+use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use crate::books::{Accounts, Books, CardIndex};
-use crate::cuda::Device;
+use crate::cuda::{Context, Device};
 use crate::os::{self, Leaked, lock};
 use crate::pod::{self, Pod, Unusable};
 use crate::status::{Failure, Result};
-use crate::{agent, caches, measure, room, sleep};
+use crate::{agent, arch, caches, measure, room, sleep};
 
 /// The stack that a new context gives each thread.
 pub const DEFAULT_STACK: Bytes = Bytes::new(1024);
@@ -32,7 +33,7 @@ static ATTACHING: Leaked<Mutex<()>> = Leaked::new();
 pub struct Process {
     pub pod: &'static Pod,
     pub seat: Seat,
-    books: Mutex<Books>,
+    books: SpinMutex<Books>,
     devices: [OnceLock<std::result::Result<Card, CardUuid>>; MAX_DEVICES],
     pub meter: measure::Meter,
     pub queue: room::Queue,
@@ -40,6 +41,8 @@ pub struct Process {
     pub sweeper: caches::Sweeper,
     /// How many graph captures are open.
     pub captures: AtomicU32,
+    /// Changes whenever a context may have ended, and so its handle may come to mean another.
+    pub contexts_ended: AtomicU32,
     exiting: AtomicBool,
     on_duty: AtomicU32,
 }
@@ -131,13 +134,14 @@ impl Process {
         Self {
             pod,
             seat,
-            books: Mutex::new(books),
+            books: SpinMutex::new(books),
             devices: [const { OnceLock::new() }; MAX_DEVICES],
             meter: measure::Meter::new(cards),
             queue: room::Queue::default(),
             sleep: Mutex::default(),
             sweeper: caches::Sweeper::default(),
             captures: AtomicU32::new(0),
+            contexts_ended: AtomicU32::new(0),
             exiting: AtomicBool::new(false),
             on_duty: AtomicU32::new(0),
         }
@@ -152,9 +156,40 @@ impl Process {
     }
 
     /// The books, for reading or for a change that alters no charge.
-    #[inline]
-    pub fn books(&self) -> MutexGuard<'_, Books> {
-        lock(&self.books)
+    #[inline(always)]
+    pub fn books(&self) -> SpinMutexGuard<'_, Books> {
+        self.books.try_lock().unwrap_or_else(|| self.await_books())
+    }
+
+    /// The books are held for nanoseconds, four times an allocation, and a lock that can wake a sleeper
+    /// costs twice as much to pass. So waiters spin, then yield, and then sleep, in case the holder needs
+    /// their core.
+    #[cold]
+    fn await_books(&self) -> SpinMutexGuard<'_, Books> {
+        let mut tries = 0u32;
+        loop {
+            match tries {
+                0..8 => (0..1 << tries).for_each(|_| std::hint::spin_loop()),
+                8..32 => std::thread::yield_now(),
+                _ => std::thread::sleep(Duration::from_micros(50)),
+            }
+            tries = tries.saturating_add(1);
+            if let Some(books) = (!self.books.is_locked()).then(|| self.books.try_lock()).flatten() {
+                return books;
+            }
+        }
+    }
+
+    /// The calling thread's context and its card. Without one, the error is what the driver would give.
+    #[inline(always)]
+    pub fn here(&self) -> Result<(&Card, Context)> {
+        let (context, ended) = (Context::current().unwrap_or_default(), self.contexts_ended.load(Acquire));
+        let (last, last_ended, mut device) = arch::local().context.get();
+        if (last, last_ended) != (context, ended) || context == Context::default() {
+            device = Device::current()?;
+            arch::local().context.set((context, ended, device));
+        }
+        Ok((self.card(device)?, context))
     }
 
     /// Changes the books, and publishes a card's charge.
@@ -166,9 +201,10 @@ impl Process {
         result
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn publish(&self, books: &Books, card: CardIndex) {
-        if let Some(holding) = books.accounts.get(card).map(|account| account.holding()) {
+        if let Some(account) = books.accounts.get(card) {
+            let holding = account.holding();
             self.seat.describe(card, &holding);
             self.seat.set_charge(card, holding.total);
         }
@@ -199,17 +235,23 @@ impl Process {
     /// The card that `device` is. One that is not granted has no room at all.
     #[inline]
     pub fn card(&self, device: Device) -> Result<&Card> {
-        self.find_card(device)?.map_err(|uuid| {
-            static TOLD: AtomicBool = AtomicBool::new(false);
-            if !TOLD.swap(true, Relaxed) {
-                os::say(format_args!("out of memory: CUDA device {} is {uuid}, on which there is no budget; check CUDA_VISIBLE_DEVICES, or ask for that card", device.0));
-            }
-            Failure::OUT_OF_MEMORY
-        })
+        self.find_card(device)?.map_err(|uuid| not_granted(device, uuid))
     }
 
     /// The granted cards that the program has named so far.
     pub fn cards(&self) -> impl Iterator<Item = &Card> {
         self.devices.iter().filter_map(|cell| cell.get()?.as_ref().ok())
     }
+}
+
+#[cold]
+fn not_granted(device: Device, uuid: CardUuid) -> Failure {
+    static TOLD: AtomicBool = AtomicBool::new(false);
+    if !TOLD.swap(true, Relaxed) {
+        os::say(format_args!(
+            "out of memory: CUDA device {} is {uuid}, on which there is no budget; check CUDA_VISIBLE_DEVICES, or ask for that card",
+            device.0
+        ));
+    }
+    Failure::OUT_OF_MEMORY
 }

@@ -217,7 +217,7 @@ impl Process {
         }
         let mut holders = self.pod.ledger.snapshot(card.index + 1).processes;
         holders.retain(|holder| !holder.on(card.index).total.is_zero());
-        holders.sort_by_key(|holder| std::cmp::Reverse(holder.on(card.index).total));
+        holders.sort_unstable_by_key(|holder| std::cmp::Reverse(holder.on(card.index).total));
         let (named, rest) = holders.split_at(holders.len().min(NAMED));
         let mut text = String::new();
         for holder in named {

@@ -7,6 +7,8 @@ use gpuslice_ledger::{Holding, Kind};
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Account {
     kinds: [Bytes; Kind::ALL.len()],
+    /// Their sum.
+    known: Bytes,
     /// NVML's figure less the kinds that it counts: modules, stacks, and any error in our estimates.
     unexplained: i64,
     /// For calls in progress, which may have taken it already.
@@ -42,13 +44,9 @@ impl Account {
         self.kinds.get(kind as usize).copied().unwrap_or_default()
     }
 
-    fn known(&self) -> Bytes {
-        self.kinds.iter().copied().sum()
-    }
-
     /// What is on the card, or will be again after a wake from being parked.
     pub fn resident(&self) -> Bytes {
-        Bytes::new(self.known().get().saturating_add_signed(self.unexplained))
+        Bytes::new(self.known.get().saturating_add_signed(self.unexplained))
     }
 
     /// The charge.
@@ -61,12 +59,13 @@ impl Account {
         self.shrunk_by + if self.parked { self.resident() } else { Bytes::ZERO }
     }
 
+    #[inline(always)]
     pub fn holding(&self) -> Holding {
         let mut holding = Holding { total: self.total(), away: self.away(), ..Holding::default() };
         if !self.parked {
-            holding.kinds = self.kinds;
-            let [context, ..] = &mut holding.kinds;
-            *context = Bytes::new(context.get().saturating_add_signed(self.unexplained));
+            let [context, allocated, managed, mapped, pools, graphs] = self.kinds;
+            let context = Bytes::new(context.get().saturating_add_signed(self.unexplained));
+            holding.kinds = [context, allocated, managed, mapped, pools, graphs];
             holding.shrinkable = self.shrinkable;
         }
         holding
@@ -102,6 +101,7 @@ impl Account {
         let Some(held) = self.kinds.get_mut(kind as usize) else { return };
         self.came = self.came.wrapping_add((bytes - *held).get());
         self.went = self.went.wrapping_add((*held - bytes).get());
+        self.known = self.known - *held + bytes;
         *held = bytes;
     }
 
@@ -119,7 +119,7 @@ impl Account {
 
     pub fn mark(&self) -> Mark {
         // NVML does not count managed memory as a process's.
-        let counted = self.known() - self.of(Kind::Managed);
+        let counted = self.known - self.of(Kind::Managed);
         Mark {
             least: counted - self.leaving,
             most: counted + self.reserved,

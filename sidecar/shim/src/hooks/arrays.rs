@@ -3,7 +3,7 @@
 use gpuslice_api::Bytes;
 use gpuslice_ledger::Kind;
 
-use super::{here, taking};
+use super::taking;
 use crate::books::{Array, PAGE};
 use crate::call::{Call, Pointer};
 use crate::cuda::{ARRAY_DEFERRED_MAPPING, ArrayShape, Handle};
@@ -53,7 +53,7 @@ fn create(call: &Call, out: &Pointer<Handle>, shape: Option<ArrayShape>, levels:
         return call.forward();
     };
     let process = taking()?;
-    let (card, context) = here(process)?;
+    let (card, context) = process.here()?;
     let size = card.device.array_size(shape, levels).unwrap_or_else(|_| upper_bound(shape, levels));
     let pages = size.round_up(PAGE);
     let reservation = process.reserve(card, pages)?;

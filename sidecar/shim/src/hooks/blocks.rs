@@ -3,7 +3,7 @@
 use gpuslice_api::Bytes;
 use gpuslice_ledger::Kind;
 
-use super::{here, taking};
+use super::taking;
 use crate::books::{Block, PAGE};
 use crate::call::{Call, Pointer};
 use crate::process::{self, Process};
@@ -22,7 +22,7 @@ fn take(
     actual: impl FnOnce() -> Bytes,
 ) -> Result {
     let process = taking()?;
-    let (card, context) = here(process)?;
+    let (card, context) = process.here()?;
     let reservation = process.reserve_retriable(card, expected.round_up(PAGE))?;
     call.forward()?;
     if let Some(address) = out.read().filter(|address| *address != 0) {

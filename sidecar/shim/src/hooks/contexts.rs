@@ -1,12 +1,11 @@
 //! Starting CUDA, and every kind of context.
 
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use gpuslice_api::Bytes;
 use gpuslice_ledger::Kind;
 
-use super::here;
 use crate::books::ContextEntry;
 use crate::call::{Call, Pointer};
 use crate::cuda::{self, Context, Device};
@@ -93,7 +92,9 @@ fn ending(process: &Process, card: &Card, call: impl FnOnce() -> Result, settle:
         all
     });
     let before = process.books().contexts.len();
+    process.contexts_ended.fetch_add(1, Release);
     let result = call().inspect(|()| settle());
+    process.contexts_ended.fetch_add(1, Release);
     process.books().accounts.on(card.index, |account| account.end_leaving(at_stake));
     if process.books().contexts.len() != before {
         process.measure(card);
@@ -165,7 +166,7 @@ pub fn set_limit(call: &Call, limit: u32, value: Bytes) -> Result {
         return call.forward();
     }
     let process = process::attached()?;
-    let (card, context) = here(process)?;
+    let (card, context) = process.here()?;
     let growth = (value - cuda::stack_limit()?).times(card.threads).round_up(crate::books::PAGE);
     let reservation = process.reserve(card, growth)?;
     call.forward()?;

@@ -25,7 +25,7 @@ pub struct Instantiation {
 fn needs_of(graph: Handle) -> Needs {
     let allocations = cuda::graph_allocations(graph).unwrap_or_default();
     let mut devices: Vec<Device> = allocations.iter().filter_map(|node| node.location.device()).collect();
-    devices.sort_by_key(|device| device.0);
+    devices.sort_unstable_by_key(|device| device.0);
     devices.dedup();
     let on = |device| allocations.iter().filter(move |node| node.location.device() == Some(device));
     devices.into_iter().map(|device| (device, footprint(on(device)))).collect()

@@ -21,10 +21,9 @@ pub use self::monitoring::after_fork;
 pub use self::unforeseen::first_call_of_unknown;
 use crate::arch::REGISTER_WORDS;
 use crate::call::{Call, Hook};
-use crate::cuda::{Context, Device};
 use crate::gate::{self, Lane};
 use crate::os;
-use crate::process::{self, Card, Process};
+use crate::process::{self, Process};
 use crate::status::{self, Result};
 use crate::table::Function;
 
@@ -55,10 +54,4 @@ fn taking() -> Result<&'static Process> {
         process.wake(Lane::Work)?;
     }
     Ok(process)
-}
-
-/// The calling thread's context and its card. Without one, the error is what the driver would give.
-#[inline]
-fn here(process: &Process) -> Result<(&Card, Context)> {
-    Ok((process.card(Device::current()?)?, Context::current().unwrap_or_default()))
 }
