@@ -23,7 +23,7 @@ pub enum Part {
 }
 
 impl Part {
-    /// The pod's own files, which are all that the sidecar needs.
+    /// The pod's own files, which the sidecar gets too.
     pub const POD: [Self; 2] = [Self::Grant, Self::Shared];
     /// The files that all pods of one build have in common.
     pub const BUILD: [Self; 3] = [Self::Libraries, Self::Preload, Self::Binary];

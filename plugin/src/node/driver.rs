@@ -19,6 +19,28 @@ const LIBRARY_PREFIXES: [&str; 5] =
 const SEARCHED: [&str; 2] = ["/usr/lib", "/usr/lib64"];
 /// The device nodes that all cards share.
 const CONTROL_NODES: [&str; 3] = ["nvidiactl", "nvidia-uvm", "nvidia-uvm-tools"];
+/// The variable from which NVIDIA's runtime learns which libraries to give, and its word for NVML alone.
+const NVML_ONLY: (&str, &str) = ("NVIDIA_DRIVER_CAPABILITIES", "utility");
+
+/// What a container is to do with its card.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    /// Run CUDA, under the shim.
+    Compute,
+    /// Read NVML. There is no shim in such a container, so CUDA would be unlimited and is left out.
+    Monitor,
+}
+
+impl Purpose {
+    fn needs_library(self, name: &str) -> bool {
+        self == Self::Compute || name == NVML_FILE
+    }
+
+    /// CUDA cannot start without the `uvm` nodes.
+    fn needs_node(self, name: &str) -> bool {
+        self == Self::Compute || !name.contains("uvm")
+    }
+}
 
 /// Who gives a container the driver.
 pub enum Driver {
@@ -38,18 +60,22 @@ impl Driver {
     }
 
     /// Adds `card`, and no other, to a container. The variable is always set, to override an image's `all`.
-    pub fn hand_over(&self, card: &Card, handover: &mut Handover) -> anyhow::Result<()> {
+    pub fn hand_over(&self, card: &Card, purpose: Purpose, handover: &mut Handover) -> anyhow::Result<()> {
         let Self::Folder { libraries, nodes } = self else {
             handover.env.insert(VISIBLE_DEVICES.into(), card.uuid.to_string());
+            if purpose == Purpose::Monitor {
+                handover.env.insert(NVML_ONLY.0.into(), NVML_ONLY.1.into());
+            }
             return Ok(());
         };
         handover.env.insert(VISIBLE_DEVICES.into(), NO_DEVICES.into());
-        for name in library_names(libraries)? {
+        for name in library_names(libraries)?.into_iter().filter(|name| purpose.needs_library(name)) {
             let places = SEARCHED.map(|searched| Path::new(searched).join(&name));
             handover.mounts.extend(places.map(|place| Mount::new(&libraries.join(&name), &place, true)));
         }
         let own = format!("nvidia{}", card.minor);
-        handover.nodes.extend(CONTROL_NODES.into_iter().chain([own.as_str()]).map(|name| DeviceNode {
+        let names = CONTROL_NODES.into_iter().chain([own.as_str()]).filter(|name| purpose.needs_node(name));
+        handover.nodes.extend(names.map(|name| DeviceNode {
             in_container: format!("/dev/{name}"),
             on_host: nodes.join(name).display().to_string(),
             permissions: "rw".into(),
@@ -83,26 +109,42 @@ mod tests {
 
     const CARD: Card = Card { uuid: CardUuid([7; 16]), minor: 3, usable: Bytes::mib(4096) };
 
-    fn from_folder_of(files: &[&str]) -> anyhow::Result<Handover> {
+    fn from_folder_of(files: &[&str], purpose: Purpose) -> anyhow::Result<Handover> {
         let folder = tempfile::tempdir()?;
         for file in files {
             fs::write(folder.path().join(file), "")?;
         }
         let mut handover = Handover::default();
-        Driver::in_folder(folder.path().into(), "/dev".into())?.hand_over(&CARD, &mut handover)?;
+        Driver::in_folder(folder.path().into(), "/dev".into())?.hand_over(&CARD, purpose, &mut handover)?;
         Ok(handover)
     }
 
     #[test]
     fn nvidias_runtime_is_told_the_one_card() {
         let mut handover = Handover::default();
-        Driver::NvidiaRuntime.hand_over(&CARD, &mut handover).unwrap();
+        Driver::NvidiaRuntime.hand_over(&CARD, Purpose::Compute, &mut handover).unwrap();
         assert_eq!(handover.env[VISIBLE_DEVICES], "GPU-07070707-0707-0707-0707-070707070707");
+        assert_eq!(handover.env.len(), 1, "the image chooses its own capabilities");
+    }
+
+    #[test]
+    fn a_monitor_gets_nvml_and_no_cuda() {
+        let handover = from_folder_of(&["libcuda.so.1", "libnvidia-ml.so.1"], Purpose::Monitor).unwrap();
+        let mounts: Vec<_> = handover.mounts.iter().map(|mount| &mount.in_container).collect();
+        assert_eq!(mounts, ["/usr/lib/libnvidia-ml.so.1", "/usr/lib64/libnvidia-ml.so.1"]);
+        let nodes: Vec<_> = handover.nodes.iter().map(|node| &node.on_host).collect();
+        assert_eq!(nodes, ["/dev/nvidiactl", "/dev/nvidia3"]);
+
+        let mut handover = Handover::default();
+        Driver::NvidiaRuntime.hand_over(&CARD, Purpose::Monitor, &mut handover).unwrap();
+        assert_eq!(handover.env[VISIBLE_DEVICES], CARD.uuid.to_string());
+        assert_eq!(handover.env["NVIDIA_DRIVER_CAPABILITIES"], "utility");
     }
 
     #[test]
     fn a_folder_gives_the_drivers_libraries_and_one_cards_node_alone() {
-        let handover = from_folder_of(&["libcuda.so.1", "libc.so.6", "libcudart.so.12"]).unwrap();
+        let handover =
+            from_folder_of(&["libcuda.so.1", "libc.so.6", "libcudart.so.12"], Purpose::Compute).unwrap();
         let mounts: Vec<_> = handover.mounts.iter().map(|mount| &mount.in_container).collect();
         assert_eq!(mounts, ["/usr/lib/libcuda.so.1", "/usr/lib64/libcuda.so.1"]);
         let nodes: Vec<_> = handover.nodes.iter().map(|node| &node.on_host).collect();
@@ -112,7 +154,7 @@ mod tests {
 
     #[test]
     fn a_folder_without_cuda_is_refused() {
-        let error = from_folder_of(&["libnvidia-ml.so.1"]).unwrap_err().to_string();
+        let error = from_folder_of(&["libnvidia-ml.so.1"], Purpose::Compute).unwrap_err().to_string();
         assert!(error.contains("has no libcuda.so.1"), "{error}");
     }
 }
