@@ -4,9 +4,8 @@
 //! and writes orders back. `status`, `metrics` and `doctor` describe it, `reclaim` gives orders by hand,
 //! and `run` makes a pod out of any command.
 
-#![forbid(unsafe_code)]
-
 mod cards;
+mod child;
 mod cli;
 mod doctor;
 mod metrics;
@@ -27,8 +26,17 @@ use clap::Parser;
 use crate::cli::{Cli, Command};
 
 fn main() -> ExitCode {
-    let command = Cli::parse().command;
-    let failure = if matches!(command, Command::Run(_)) { run::OWN_FAILURE } else { 1 };
+    // A failure of `run` itself must not be taken for the command's.
+    let is_run = std::env::args_os().nth(1).is_some_and(|word| word == "run");
+    let failure = if is_run { run::OWN_FAILURE } else { 1 };
+    let command = match Cli::try_parse() {
+        Ok(cli) => cli.command,
+        Err(usage) if is_run && usage.use_stderr() => {
+            let _ = usage.print();
+            return ExitCode::from(failure);
+        }
+        Err(usage) => usage.exit(),
+    };
     let result = match command {
         Command::Run(arguments) => run::run(&arguments),
         Command::Sidecar(arguments) => sidecar::serve(&arguments),

@@ -9,6 +9,8 @@ use anyhow::{Context, Result, ensure};
 use gpuslice_api::names::{FOLDER_VARIABLE, PROBE_VARIABLE, SHIM_FILE};
 use gpuslice_api::{Folder, Grant};
 
+use crate::child;
+
 /// The shim that was installed with this program: in `../lib`, or beside it.
 pub fn find() -> Result<PathBuf> {
     let own = std::env::current_exe().context("cannot find this program's own path")?;
@@ -73,17 +75,14 @@ impl Environment {
 
     /// The loader only warns about a library that it cannot load, and the program would run unlimited.
     pub fn check_that_it_loads(&self) -> Result<()> {
-        let output = self.probe("load")?.stderr(Stdio::piped()).output().context("cannot start a process")?;
-        let complaint = String::from_utf8_lossy(&output.stderr);
+        let (answer, complaint) =
+            child::output(&mut self.probe("load")?).context("cannot start a process")?;
         let cause = if complaint.is_empty() {
-            output.status.to_string()
+            "a process with it ends without a word".into()
         } else {
-            complaint.trim().replace('\n', "; ")
+            complaint.replace('\n', "; ")
         };
-        ensure!(
-            output.stdout == b"0\n",
-            "{SHIM_FILE} does not load, so nothing would enforce the budget ({cause})"
-        );
+        ensure!(answer == "0", "{SHIM_FILE} does not load, so nothing would enforce the budget ({cause})");
         Ok(())
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::io::ErrorKind;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::ExitCode;
 
@@ -24,6 +25,9 @@ pub fn grant_and_ledger(folder: &Folder, grant: &Grant) -> Result<()> {
 /// `gpuslice stage`. An init container can run twice, so this can too.
 pub fn without_cards(root: &Path) -> Result<ExitCode> {
     grant_and_ledger(&Folder::at(root), &Grant::new(Vec::new())?)?;
+    let shared = Folder::at(root).shared_dir();
+    fs::set_permissions(&shared, fs::Permissions::from_mode(0o1777))
+        .with_context(|| format!("cannot open up {}", shared.display()))?;
     let (library, own) = (Path::new("lib").join(SHIM_FILE), std::env::current_exe()?);
     for (from, to) in [(shim::find()?, library.as_path()), (own, Path::new("bin/gpuslice"))] {
         replace(&root.join(to), |draft| fs::copy(&from, draft).map(drop))?;

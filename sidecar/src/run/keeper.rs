@@ -2,6 +2,7 @@
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitCode, Stdio};
 use std::thread::sleep;
 use std::time::Duration;
@@ -10,6 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use gpuslice_api::Folder;
 use gpuslice_api::names::FOLDER_VARIABLE;
 
+use crate::child;
 use crate::pod::Pod;
 
 const READY: &str = "ready";
@@ -19,7 +21,6 @@ const RETRY_AFTER: Duration = Duration::from_secs(2);
 
 /// This very build, even if its file has been replaced since.
 fn own_program() -> Command {
-    use std::os::unix::process::CommandExt;
     let mut command = Command::new(
         std::env::current_exe().ok().filter(|path| path.exists()).unwrap_or("/proc/self/exe".into()),
     );
@@ -36,9 +37,8 @@ pub fn start(folder: &Folder, flags: &[String]) -> Result<()> {
         .env(FOLDER_VARIABLE, folder.root())
         .env_remove("LD_PRELOAD")
         .current_dir("/");
-    let output = keeper.output().context("cannot start the sidecar")?;
-    let complaint = String::from_utf8_lossy(&output.stderr).replace("gpuslice: ", "");
-    ensure!(output.stdout == READY.as_bytes(), "the sidecar did not start: {}", complaint.trim());
+    let (answer, complaint) = child::output(&mut keeper).context("cannot start the sidecar")?;
+    ensure!(answer == READY, "the sidecar did not start: {}", complaint.replace("gpuslice: ", ""));
     Ok(())
 }
 
@@ -66,21 +66,22 @@ pub fn keep(detach: bool, flags: &[String]) -> Result<ExitCode> {
     let nowhere = File::options().write(true).open("/dev/null")?;
     nix::unistd::dup2_stdout(&nowhere).and_then(|()| nix::unistd::dup2_stderr(&nowhere))?;
     loop {
-        let status = child.wait()?;
+        // With SIGCHLD ignored this still waits, but has no status to give.
+        let failed = child.wait().is_ok_and(|status| status.code().is_some_and(|code| code != 0));
         if !pod.folder.root().exists() {
             return Ok(ExitCode::SUCCESS);
         }
-        sleep(if status.code().is_some_and(|code| code != 0) { RETRY_AFTER } else { RESTART_AFTER });
+        sleep(if failed { RETRY_AFTER } else { RESTART_AFTER });
         child = sidecar(Stdio::null())?;
     }
 }
 
 fn await_ready(pod: &Pod, sidecar: &mut Child) -> Result<()> {
     while !pod.ledger.sidecar_is_up() {
-        if let Some(status) = sidecar.try_wait()? {
+        if !matches!(sidecar.try_wait(), Ok(None)) {
             let mut complaint = String::new();
             sidecar.stderr.take().map(|mut errors| errors.read_to_string(&mut complaint));
-            bail!(if complaint.is_empty() { status.to_string() } else { complaint });
+            bail!(if complaint.is_empty() { "it ended without a word".into() } else { complaint });
         }
         sleep(Duration::from_micros(500));
     }

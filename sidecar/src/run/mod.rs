@@ -8,7 +8,6 @@ mod folders;
 mod keeper;
 
 use std::io::{self, ErrorKind, Write};
-use std::os::unix::process::CommandExt;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail};
@@ -20,7 +19,7 @@ pub use self::folders::{Lifetime, in_progress};
 pub use self::keeper::keep;
 use crate::cli::RunArguments;
 use crate::shim::Environment;
-use crate::{cards, pod, stage};
+use crate::{cards, child, pod, stage};
 
 /// The exit statuses of `env`.
 pub const OWN_FAILURE: u8 = 125;
@@ -62,7 +61,7 @@ pub fn run(arguments: &RunArguments) -> Result<ExitCode> {
     flags.extend(arguments.metrics_addr.map(|address| format!("--metrics-addr={address}")));
     keeper::start(&prepared.folder, &flags)?;
 
-    let error = prepared.environment.command(program).args(rest).exec();
+    let error = child::become_command(prepared.environment.command(program).args(rest));
     writeln!(io::stderr(), "gpuslice: cannot run {program:?}: {error}")?;
     Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN }))
 }
