@@ -1,26 +1,44 @@
-# The entry points: make demo, test, e2e, dist and lint. Each sets up what it needs under .tools/.
+# The entry points are demo, test, e2e, dist and lint. Each installs what it needs under .tools/.
 
 CARGO_TARGET_DIR ?= $(CURDIR)/target
 export CARGO_TARGET_DIR
-export PATH := $(CURDIR)/.tools/venv/bin:$(PATH)
+VENV := .tools/venv
+TOOLS := $(VENV)/installed
 
 # Everything in dist/ is linked against this glibc, so that it runs in any image from CentOS 7 on.
 TRIPLE := x86_64-unknown-linux-gnu
-ZIGBUILD := cargo-zigbuild zigbuild --locked --target $(TRIPLE).2.17
+ZIGBUILD := PATH="$(CURDIR)/$(VENV)/bin:$$PATH" cargo-zigbuild zigbuild --locked --target $(TRIPLE).2.17
 BUILT := $(CARGO_TARGET_DIR)/$(TRIPLE)
-TOOLS := .tools/venv/installed
 
-.PHONY: demo test e2e dist dist-pod dist-plugin simulator lint clean
+.PHONY: demo test e2e dist dist-pod dist-plugin simulator lint clean compilers
+.DEFAULT_GOAL := dist
 
-need = @command -v $(1) >/dev/null || { echo "make: $(1) is missing: $(2)" >&2; exit 1; }
+need = @$(1) >/dev/null 2>&1 || { echo "make: $(2)" >&2; exit 1; }
 
-$(TOOLS): requirements-dev.txt
-	$(call need,cargo,install Rust 1.95 or later with rustup)
-	$(call need,cc,install a C compiler such as gcc)
-	$(call need,python3,install Python 3.10 or later)
-	python3 -m venv .tools/venv
-	.tools/venv/bin/pip install --quiet -r requirements-dev.txt
-	touch $@
+# The build is quiet, so that the story fits on one screen.
+demo: $(TOOLS)
+	@echo "Building; the first time takes a few minutes."
+	@CARGO_TERM_QUIET=true $(MAKE) --silent dist simulator
+	@e2e/demo/run
+
+test: dist-pod simulator
+	cargo test --locked --workspace
+	$(VENV)/bin/pytest -q e2e/simulator
+	$(VENV)/bin/pytest -q e2e/local
+
+e2e: dist simulator
+	e2e/cluster/run
+
+lint: $(TOOLS)
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy sidecar/python sidecar/shim/src/frameworks.py
+	MYPYPATH=e2e/demo/standin $(VENV)/bin/mypy e2e/demo/*.py e2e/demo/standin/torch
+	$(VENV)/bin/mypy e2e/gpu/harness e2e/benchmarks/*.py
+	$(VENV)/bin/mypy e2e/cluster/harness e2e/cluster/conftest.py
+	e2e/cluster/lint
 
 dist: dist-pod dist-plugin
 
@@ -36,10 +54,21 @@ dist-plugin: $(TOOLS)
 	$(ZIGBUILD) --release -p gpuslice-plugin
 	install -D $(BUILT)/release/gpuslice-plugin dist/bin/gpuslice-plugin
 
+simulator: compilers
+	e2e/simulator/build
+	cc -O2 -shared -fPIC -o dist/simulator/c10.new e2e/demo/standin/c10_cuda.c -Ldist/simulator -lcuda
+	mv dist/simulator/c10.new dist/simulator/libc10_cuda.so
+
+compilers:
+	$(call need,command -v cargo,cargo is missing: install Rust 1.95 or later with rustup)
+	$(call need,command -v cc,cc is missing: install a C compiler such as gcc)
+
+$(TOOLS): requirements-dev.txt | compilers
+	$(call need,python3 -c 'import sys; sys.exit(sys.version_info < (3, 10))',Python 3.10 or later is missing)
+	$(call need,python3 -c 'import ensurepip',Python's venv module is missing: install python3-venv)
+	python3 -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet -r requirements-dev.txt
+	touch $@
+
 clean:
 	rm -rf dist target .tools
-
-simulator: $(TOOLS)
-	e2e/simulator/build
-	cc -O2 -shared -fPIC -o dist/simulator/libc10_cuda.so.new e2e/demo/standin/c10_cuda.c -Ldist/simulator -lcuda
-	mv dist/simulator/libc10_cuda.so.new dist/simulator/libc10_cuda.so
