@@ -3,9 +3,11 @@
 //! The kernel marks the word when that thread ends, which it does on exit, on a fatal signal and on
 //! `exec`. A forked child has no such thread, so it cannot keep its parent's slot alive.
 
+use std::ffi::c_void;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicIsize, AtomicUsize};
-use std::sync::mpsc;
+use std::sync::{Condvar, Mutex, PoisonError};
+use std::time::Duration;
 use std::{mem, ptr, thread};
 
 use crate::hold;
@@ -22,23 +24,45 @@ pub(crate) fn living(layout: &Layout) -> impl Iterator<Item = usize> {
     slots.enumerate().filter(|(_, word)| is_alive(word.load(SeqCst))).map(|(slot, _)| slot)
 }
 
+/// What the claiming thread is given, and where it answers.
+struct Claim {
+    layout: &'static Layout,
+    slot: Mutex<Option<Option<usize>>>,
+    answered: Condvar,
+}
+
 /// Claims a slot for as long as this process image lives.
+///
+/// A thread of the standard library's takes the loader's lock as it starts, and a library's constructor
+/// that calls `cuInit` holds that lock. So this is a bare one.
 pub(crate) fn claim(layout: &'static Layout) -> Option<usize> {
-    let (answer, claimed) = mpsc::channel();
-    let keeper = move || {
-        let slot = claim_for_this_thread(layout);
-        let _ = answer.send(slot);
-        if slot.is_some() {
-            loop {
-                thread::park();
-            }
-        }
+    let claim: &Claim =
+        Box::leak(Box::new(Claim { layout, slot: Mutex::new(None), answered: Condvar::new() }));
+    // SAFETY: the claim is never freed, and the thread only reads it through a shared reference.
+    let code = with_signals_blocked(|| unsafe {
+        libc::pthread_create(&mut mem::zeroed(), ptr::null(), keep, ptr::from_ref(claim).cast_mut().cast())
+    });
+    if code != 0 {
+        return None;
+    }
+    claim.answered.wait_while(claim.slot.lock().ok()?, |slot| slot.is_none()).ok()?.flatten()
+}
+
+extern "C" fn keep(claim: *mut c_void) -> *mut c_void {
+    // SAFETY: `claim` passed a `Claim` that is never freed, and the name is a short C string.
+    let claim = unsafe {
+        libc::prctl(libc::PR_SET_NAME, c"simulator".as_ptr());
+        &*claim.cast::<Claim>()
     };
-    with_signals_blocked(|| {
-        thread::Builder::new().name("simulator".into()).stack_size(1 << 16).spawn(keeper)
-    })
-    .ok()?;
-    claimed.recv().ok()?
+    let slot = claim_for_this_thread(claim.layout);
+    *claim.slot.lock().unwrap_or_else(PoisonError::into_inner) = Some(slot);
+    claim.answered.notify_one();
+    if slot.is_none() {
+        return ptr::null_mut();
+    }
+    loop {
+        thread::sleep(Duration::MAX);
+    }
 }
 
 /// The kernel's `robust_list_head`, with an empty list. The kernel also looks at the one `pending`
