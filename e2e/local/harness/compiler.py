@@ -31,6 +31,9 @@ class Compiler:
                 PROGRAMS / f"{source}.c",
             ]
             libraries = [] if "-static" in options else ["-ldl", "-lpthread"]
-            subprocess.run([*command, f"-L{DRIVER}", KEEP_ALL, *options, *libraries], check=True)
+            subprocess.run(
+                [*command, f"-L{DRIVER}", f"-Wl,-rpath-link,{DRIVER}", KEEP_ALL, *options, *libraries],
+                check=True,
+            )
             self._built[key] = output
         return self._built[key]

@@ -37,6 +37,13 @@ class Run(Place):
         self.grant = self.folder / "grant/grant.json"
         self.ledger = self.folder / "shared/ledger"
 
+    def busy_worker(self, size):
+        """A worker that holds `size` bytes, and has a kernel running for the rest of the test."""
+        worker = self.worker()
+        worker.allocate(size)
+        worker.launch("sim_spin", 600_000)
+        return worker
+
     def status(self):
         return json.loads(self.output(GPUSLICE, "status", "--json"))
 
@@ -72,7 +79,12 @@ class Run(Place):
         return self.machine.used(card)
 
     def reclaim(self, depth="park"):
-        return self.output(GPUSLICE, "reclaim", "--force", "--depth", depth)
+        done = self.begin_reclaim(depth).finish()
+        assert done.returncode == 0, done
+        return done.stdout
+
+    def begin_reclaim(self, depth="park"):
+        return self.start(GPUSLICE, "reclaim", "--force", "--depth", depth)
 
     def park(self, child):
         said = self.reclaim()

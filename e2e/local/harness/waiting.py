@@ -17,3 +17,11 @@ def wait_until(condition, what, patience=PATIENCE):
 
 def wait_for(read, expected):
     wait_until(lambda: read() == expected, lambda: f"{expected!r}, and it is {read()!r}")
+
+
+def best_time(trial, limit, tries=8):
+    """The least time that `trial()` returns. Load only adds to it, so the first within `limit` will do."""
+    times = [trial()]
+    while min(times) > limit and len(times) < tries:
+        times.append(trial())
+    return min(times)

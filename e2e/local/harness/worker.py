@@ -102,3 +102,14 @@ class Worker(Child):
         self.nvmlInit_v2()
         card = self.nvmlDeviceGetHandleByIndex_v2(index, OUT)
         return dict(zip(("total", "free", "used"), self.nvmlDeviceGetMemoryInfo(card, [0, 0, 0])))
+
+    def poll_nvml(self):
+        """Has a thread poll from now on, as Dask's monitor does."""
+        self.nvmlInit_v2()
+        card = self.nvmlDeviceGetHandleByIndex_v2(0, OUT)
+        for poll in (
+            ("nvmlDeviceGetMemoryInfo", card, [0, 0, 0]),
+            ("nvmlDeviceGetUtilizationRates", card, OUT),
+        ):
+            self.call(*poll)
+            self.do(f"repeat(*{poll})")

@@ -1,4 +1,5 @@
-// load LIBRARY FLAGS [FUNCTION]: opens a library, and calls a function of its if one is named.
+// load LIBRARY FLAGS [FUNCTION]: opens a library, calls a function of its if one is named, and waits for
+// the end of the input.
 #include <dlfcn.h>
 
 #include "driver.h"
@@ -6,5 +7,7 @@
 int main(int count, char **words) {
     void *library = dlopen(words[1], atoi(words[2]));
     REQUIRE(library);
-    return count > 3 ? ((int (*)(void))dlsym(library, words[3]))() : 0;
+    if (count > 3) ((int (*)(void))dlsym(library, words[3]))();
+    fflush(stdout);
+    getchar();
 }

@@ -62,14 +62,14 @@ repeated = []
 
 def repeat(name, *arguments):
     """Makes a call every few milliseconds from now on, on another thread."""
-    context = call("cuCtxGetCurrent", None)[1]
+    context = call("cuCtxGetCurrent", None)[1] if name.startswith("cu") else None
 
     def loop():
-        if name.startswith("cu"):
+        if context:
             call("cuCtxSetCurrent", context)
         while True:
             repeated.append(call(name, *arguments))
-            time.sleep(0.005)
+            time.sleep(0.01)
 
     threading.Thread(target=loop, daemon=True).start()
 

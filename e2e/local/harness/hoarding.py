@@ -1,0 +1,36 @@
+"""Workers that use the stand-in for PyTorch, which caches what it frees and retries after a refusal."""
+
+
+def torch_worker(run):
+    worker = run.python()
+    worker.do("import torch; torch.cuda.set_device(0)")
+    return worker
+
+
+def hoarder(run, size):
+    """A worker that sits on a cache, and imports nothing of gpuslice's."""
+    worker = torch_worker(run)
+    worker.do(f"_ = torch.empty({size}); del _")
+    return worker
+
+
+def cached(worker):
+    return worker.do("torch.cuda.memory_reserved()")
+
+
+def slow_sweeper(run, size):
+    """A hoarder whose next sweep says "sweeping", and then lasts until `proceed` is set."""
+    worker = hoarder(run, size)
+    worker.do(
+        """
+import gpuslice
+proceed = threading.Event()
+
+@gpuslice.on_pressure
+def dawdle():
+    if not proceed.is_set():
+        say("sweeping")
+        proceed.wait()
+"""
+    )
+    return worker

@@ -1,0 +1,28 @@
+"""The two ways to share memory between processes. Each returns the functions with which each side lets go."""
+
+from functools import partial
+
+from .takers import map_handle
+from .worker import OUT
+
+# A CUmemAllocationProp for memory on device 0 that may be exported as a descriptor.
+EXPORTABLE = [1 | 1 << 32, 1, 0, 0]
+AS_DESCRIPTOR = 1
+
+
+def by_ipc(owner, importer, size):
+    address = owner.keep(size, 7)
+    importer.begin(f"open_ipc({owner.cuIpcGetMemHandle([0] * 8, address)})")
+    opened = importer.end_call()
+    assert importer.read(opened) == 7
+    return partial(owner.free, address), partial(importer.cuIpcCloseMemHandle, opened)
+
+
+def by_descriptor(owner, importer, size):
+    handle = owner.cuMemCreate(OUT, size, EXPORTABLE, 0)
+    descriptor = owner.cuMemExportToShareableHandle(OUT, handle, AS_DESCRIPTOR, 0)
+    received = importer.do(f"os.open('/proc/{owner.pid}/fd/{descriptor}', os.O_RDWR)")
+    imported = importer.cuMemImportFromShareableHandle(OUT, received, AS_DESCRIPTOR)
+    address = map_handle(importer, imported, size)
+    importer.cuMemRelease(imported)
+    return partial(owner.cuMemRelease, handle), partial(importer.cuMemUnmap, address, size)
