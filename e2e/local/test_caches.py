@@ -1,0 +1,155 @@
+"""Step 1 of the ladder: idle caches go before anyone runs out."""
+
+import pytest
+from harness.hoarding import cached, hoarder, torch_worker
+from harness.sizes import BUDGET, CONTEXT, GIB, MIB, PAGE, STACKS
+from harness.takers import TAKERS, leave_idle_in_graphs, leave_idle_in_pool
+from harness.waiting import wait_for, wait_until
+from harness.worker import OutOfMemory
+
+# One such block fits beside two contexts, and two do not.
+BLOCK = 768 * MIB
+
+
+@pytest.fixture
+def caches(machine):
+    """A run in which only a cache can make room."""
+    return machine.run(reclaim="caches", max_wait="2s")
+
+
+@pytest.mark.parametrize("kind", ["plain", "managed", "array", "created", "stream_ordered", "graph_node"])
+def test_an_allocation_that_needs_a_siblings_cache_waits_for_it_and_succeeds(caches, kind):
+    sibling, worker = hoarder(caches, BLOCK), caches.worker()
+    TAKERS[kind](worker, BLOCK)
+    assert (cached(sibling), caches.machine.held_by(sibling)) == (0, CONTEXT)
+    assert caches.machine.peak() <= BUDGET
+    assert worker.errors == sibling.errors == ""
+    wait_for(lambda: caches.counters()["reclaims"]["caches"], {"count": 1, "bytes": BLOCK})
+    assert (caches.counters()["waits_granted"], caches.counters()["refusals"]) == (1, 0)
+
+
+def test_a_new_context_gets_room_from_a_siblings_cache(caches):
+    hoarder(caches, 1400 * MIB)
+    caches.worker()
+    assert caches.machine.used() == 2 * CONTEXT
+
+
+def test_the_cheapest_step_goes_first_and_live_memory_stays(run):
+    sibling = hoarder(run, BLOCK)
+    address = sibling.keep(100 * MIB, 7)
+    worker = run.worker()
+    run.await_idle(sibling, 0.3)
+    worker.allocate(BLOCK)
+    assert run.machine.held_by(sibling) == CONTEXT + 100 * MIB
+    assert sibling.read(address) == 7
+
+
+def test_the_cache_of_a_process_that_never_rests_is_taken_too(run):
+    sibling = hoarder(run, BLOCK)
+    sibling.do("repeat('cuCtxSynchronize')")
+    run.worker().allocate(BLOCK)
+    assert run.machine.held_by(sibling) == CONTEXT
+
+
+def test_with_reclaim_off_the_allocation_fails_and_the_cache_stays(fenced):
+    sibling = hoarder(fenced, BLOCK)
+    with pytest.raises(OutOfMemory):
+        fenced.worker().allocate(BLOCK)
+    assert cached(sibling) == BLOCK
+
+
+def test_with_reclaim_set_to_caches_nobody_is_shrunk_or_parked(caches):
+    sibling = caches.worker()
+    sibling.allocate(BLOCK)
+    caches.await_idle(sibling, 0.3)
+    with pytest.raises(OutOfMemory):
+        caches.worker().allocate(BUDGET - 2 * CONTEXT - BLOCK + PAGE)
+    assert caches.machine.held_by(sibling) == CONTEXT + BLOCK
+
+
+@pytest.mark.parametrize("leave_idle", [leave_idle_in_pool, leave_idle_in_graphs])
+@pytest.mark.parametrize("whose", ["a sibling's", "its own"])
+def test_what_the_driver_keeps_idle_is_reclaimed_for_an_allocation(caches, leave_idle, whose):
+    keeper, sibling = caches.worker(), caches.worker()
+    leave_idle(keeper, BLOCK)
+    assert caches.machine.held_by(keeper) >= CONTEXT + BLOCK
+    (keeper if whose == "its own" else sibling).allocate(BLOCK)
+    assert caches.await_exact() <= 2 * CONTEXT + BLOCK + PAGE
+    assert caches.machine.peak() <= BUDGET
+
+
+def test_idle_after_empties_an_idle_cache_with_no_pressure_and_spares_a_busy_one(machine):
+    run = machine.run(idle_after="1s", memory=4 * GIB)
+    busy = torch_worker(run)
+    busy.do(f"repeat('cuCtxSynchronize'); torch.empty({BLOCK})")
+    idle = hoarder(run, BLOCK)
+    wait_for(lambda: machine.held_by(idle), CONTEXT)
+    assert run.entry(idle)["idle_seconds"] >= 1
+    assert machine.held_by(busy) == CONTEXT + BLOCK
+
+
+def test_idle_after_takes_a_tensor_that_is_dropped_after_the_first_sweep(machine):
+    run = machine.run(idle_after="100ms")
+    worker = torch_worker(run)
+    worker.do(f"tensor = torch.empty({BLOCK}); torch.empty({PAGE})")
+    wait_for(machine.used, CONTEXT + BLOCK)
+    worker.do("del tensor")
+    wait_for(machine.used, CONTEXT)
+
+
+def test_a_caller_that_retries_is_refused_once_and_uses_its_own_cache_before_anyone_is_parked(run):
+    sibling, worker = run.worker(), hoarder(run, 900 * MIB)
+    run.await_idle(sibling, 0.3)
+    worker.do(f"tensor = torch.empty({BLOCK})")
+    assert cached(worker) == BLOCK
+    assert run.machine.held_by(sibling) >= CONTEXT - STACKS
+    assert (worker.errors, run.counters()["refusals"]) == ("", 0)
+
+
+def test_a_caller_that_retries_and_has_no_cache_gets_room_at_its_second_try(run):
+    sibling, worker = run.worker(), torch_worker(run)
+    sibling.allocate(BLOCK)
+    worker.do(f"tensor = torch.empty({BLOCK})")
+    assert (run.machine.held_by(sibling), worker.errors) == (0, "")
+
+
+def test_a_caller_that_does_not_retry_is_never_refused_early_though_its_process_has_a_cache(run):
+    sibling, worker = run.worker(), hoarder(run, 700 * MIB)
+    worker.allocate(BLOCK)
+    assert (run.machine.held_by(sibling), cached(worker)) == (0, 700 * MIB)
+
+
+def test_an_on_pressure_callback_runs_first_so_that_what_it_drops_reaches_the_card(caches):
+    sibling = torch_worker(caches)
+    sibling.do(f"import gpuslice; table = [torch.empty({BLOCK})]; gpuslice.on_pressure(table.clear)")
+    worker = caches.worker()
+    assert sibling.do("len(table)") == 1
+    worker.allocate(BLOCK)
+    assert (sibling.do("len(table)"), caches.machine.held_by(sibling)) == (0, CONTEXT)
+
+
+def test_a_callback_may_call_the_driver_itself(caches):
+    sibling = caches.worker()
+    address = sibling.allocate(BLOCK)
+    sibling.do(f"import gpuslice; gpuslice.on_pressure(lambda: call('cuMemFree_v2', {address}))")
+    caches.worker().allocate(BLOCK)
+    assert caches.machine.held_by(sibling) == CONTEXT
+
+
+@pytest.mark.parametrize("failure", ["1 / 0", "sys.exit(3)"])
+def test_a_callback_that_raises_stops_neither_the_others_nor_the_program(caches, failure):
+    sibling = torch_worker(caches)
+    sibling.do(f"import gpuslice; table = [torch.empty({BLOCK})]; gpuslice.on_pressure(lambda: {failure})")
+    sibling.do("_ = gpuslice.on_pressure(table.clear)")
+    caches.worker().allocate(BLOCK)
+    done = sibling.finish()
+    assert done.returncode == 0
+    assert "on_pressure callback" in done.stderr and "Traceback" in done.stderr
+
+
+def test_a_sweep_imports_nothing(run):
+    worker = hoarder(run, BLOCK)
+    before = worker.do("sorted(sys.modules)")
+    run.reclaim("caches")
+    wait_until(lambda: cached(worker) == 0, "the sweep")
+    assert worker.do("sorted(sys.modules)") == before

@@ -1,0 +1,83 @@
+"""Host memory: an idle heap goes back to the kernel, and a program's own allocator keeps working."""
+
+import ctypes.util
+
+import pytest
+from harness import proc
+from harness.filling import assert_held_to_the_budget
+from harness.packages import require
+from harness.run import UNDER_BUDGET, Run
+from harness.sizes import MIB
+from harness.waiting import wait_until
+
+# What programs/heap.c fills.
+HEAP = 300 * MIB
+
+
+def with_a_freed_heap(place, program, owner="glibc", **options):
+    child = place.start(program, **options)
+    assert child.line() == owner
+    assert proc.resident(child.pid) > HEAP
+    assert child.ask() == "freed"
+    return child
+
+
+def assert_ends_well(child):
+    done = child.finish()
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+def test_an_idle_heap_is_trimmed_with_no_card_and_no_driver_unless_reclaim_is_off(host, build):
+    runs = [
+        Run(host, memory=None, cards=0, idle_after="200ms", reclaim=depth) for depth in ("off", "processes")
+    ]
+    untouched, trimmed = (with_a_freed_heap(run, build("heap")) for run in runs)
+    wait_until(lambda: proc.resident(trimmed.pid) < HEAP // 10, "the trim")
+    assert proc.resident(untouched.pid) > HEAP
+    assert "no cards" in runs[1].status_text()
+    assert_ends_well(trimmed)
+
+
+def test_gpuslice_reclaim_trims_a_heap_and_counts_it(host, build):
+    run = Run(host, memory=None, cards=0)
+    child = with_a_freed_heap(run, build("heap"))
+    before = proc.resident(child.pid)
+    run.reclaim("caches")
+    freed = before - proc.resident(child.pid)
+    assert freed > 0.9 * HEAP
+    assert run.counters()["reclaims"]["trim"]["bytes"] == pytest.approx(freed, rel=0.05)
+    assert_ends_well(child)
+
+
+ALLOCATORS = {
+    "jemalloc": ("jemalloc", "libjemalloc2"),
+    "tcmalloc": ("tcmalloc_minimal", "libtcmalloc-minimal4"),
+}
+
+
+@pytest.fixture(params=ALLOCATORS)
+def allocator(request):
+    """An allocator's name, and its library's."""
+    name, package = ALLOCATORS[request.param]
+    return request.param, require(ctypes.util.find_library(name), package)
+
+
+@pytest.mark.parametrize("how", ["linked", "{allocator}:{shim}", "{shim}:{allocator}"])
+def test_a_programs_own_allocator_serves_it_and_survives_a_trim(host, build, allocator, how):
+    name, library = allocator
+    run = Run(host, memory=None, cards=0)
+    if how == "linked":
+        child = with_a_freed_heap(run, build("heap", f"-l:{library}"), name)
+    else:
+        preload = how.format(allocator=library, shim=run.environment["LD_PRELOAD"])
+        child = with_a_freed_heap(run, build("heap"), name, env={"LD_PRELOAD": preload})
+    run.reclaim("caches")
+    assert_ends_well(child)
+
+
+@pytest.mark.parametrize("how", ["linked", "preloaded"])
+def test_a_cuda_program_with_its_own_allocator_is_held_to_the_budget(machine, build, allocator, how):
+    _, library = allocator
+    options, env = ([f"-l:{library}"], {}) if how == "linked" else ([], {"LD_PRELOAD": library})
+    done = machine.execute(*UNDER_BUDGET, build("linked", "-lcuda", *options), env=env)
+    assert_held_to_the_budget(machine, done)

@@ -1,0 +1,96 @@
+"""A process that is asked for its caches at a bad moment harms neither itself nor the waiter."""
+
+import pytest
+from harness.hoarding import cached, hoarder, slow_sweeper
+from harness.paths import GPUSLICE
+from harness.sizes import BUDGET, CONTEXT, GIB, MIB
+from harness.waiting import wait_for, wait_until
+from harness.worker import OutOfMemory
+
+BLOCK = 768 * MIB
+
+
+def test_a_victim_that_holds_the_gil_is_named_and_the_waiter_is_answered(machine):
+    run = machine.run(reclaim="caches", step_timeout="200ms", max_wait="2s")
+    victim, waiter = hoarder(run, BLOCK), run.worker()
+    victim.do("hold_the_gil()")
+    with pytest.raises(OutOfMemory):
+        waiter.allocate(BLOCK)
+    wait_until(lambda: "holding the GIL" in run.status_text(), "status to name the cause")
+    victim.ask()
+    waiter.allocate(BLOCK)
+    assert cached(victim) == 0
+
+
+def test_a_victim_that_holds_the_gil_is_passed_over_for_another_cache(machine):
+    run = machine.run(reclaim="caches", memory=3500 * MIB)
+    stuck, other = hoarder(run, BLOCK), hoarder(run, BLOCK)
+    stuck.do("hold_the_gil()")
+    run.worker().allocate(BLOCK)
+    assert (machine.held_by(stuck), machine.held_by(other)) == (CONTEXT + BLOCK, CONTEXT)
+
+
+def test_an_idle_victim_that_holds_the_gil_is_parked_instead(machine):
+    """A long call into C that keeps the GIL makes no CUDA call, so its memory is idle."""
+    run = machine.run(step_timeout="200ms", max_wait="5s")
+    victim = hoarder(run, BLOCK)
+    address = victim.keep(MIB, 7)
+    victim.do("hold_the_gil()")
+    waiter = run.worker()
+    waiter.allocate(GIB)
+    waiter.finish()
+    victim.ask()
+    assert victim.read(address) == 7
+    assert machine.peak() <= BUDGET
+
+
+@pytest.fixture
+def swept(run):
+    """A victim in the middle of a sweep, and the waiter that caused it."""
+    victim, waiter = slow_sweeper(run, BLOCK), run.worker()
+    waiter.begin_allocating(BLOCK)
+    assert victim.result() == "sweeping"
+    return victim, waiter
+
+
+def test_a_victim_that_exits_during_a_sweep_ends_cleanly(run, swept):
+    victim, waiter = swept
+    # The sweep goes on only once the interpreter has begun to shut down.
+    victim.do("import atexit; atexit.register(proceed.set)")
+    done = victim.finish()
+    assert (done.returncode, done.stderr) == (0, "")
+    waiter.end_call()
+    assert run.await_exact() == CONTEXT + BLOCK
+
+
+def test_a_victim_that_forks_during_a_sweep_gets_a_child_whose_allocator_is_not_locked(run):
+    victim = hoarder(run, BLOCK)
+    victim.do(
+        """
+import gpuslice
+forking = threading.Event()
+
+@gpuslice.on_pressure
+def hold_the_allocator_until_a_fork_begins():
+    with torch.cuda.allocator._lock:
+        say("sweeping")
+        forking.wait()
+"""
+    )
+    reclaim = run.begin_reclaim("caches")
+    assert victim.result() == "sweeping"
+    victim.do("os.register_at_fork(before=forking.set)")
+    assert victim.do("fork('torch.cuda.allocator._lock.acquire(timeout=1)')")[1]
+    assert reclaim.wait() == 0
+    assert run.await_exact() == CONTEXT
+
+
+def test_victims_that_exit_at_any_moment_of_constant_sweeps_end_cleanly(run):
+    run.start("sh", "-c", 'while "$0" reclaim --force >/dev/null; do :; done', GPUSLICE)
+    for _ in range(25):
+        victim = hoarder(run, BLOCK)
+        victim.do("fork()")
+        done = victim.finish()
+        assert (done.returncode, done.stderr) == (0, "")
+    wait_for(run.charged, 0)
+    assert run.counters()["reclaims"]["caches"]["count"] > 0
