@@ -18,19 +18,32 @@ pub const STRIDE: Bytes = Bytes::mib(16);
 /// starting a thread needs.
 const SAFE_SIZE: usize = 16 << 10;
 
-/// Finds the allocator's function. `dlsym` itself calls `calloc` before glibc 2.34, and copes with a null.
-#[cold]
-fn find(cache: &AtomicUsize, name: &CStr) -> usize {
-    if let found @ 1.. = cache.load(Relaxed) {
-        return found;
+/// The allocator's own function for each [`Entry`].
+static NEXT: [AtomicUsize; NAMES.len()] = [const { AtomicUsize::new(0) }; NAMES.len()];
+
+impl Entry {
+    #[inline(always)]
+    fn next(self) -> usize {
+        NEXT.get(self as usize).map_or(0, |next| next.load(Relaxed))
     }
-    let finding = &arch::local().finding_allocator;
-    if finding.replace(true) {
-        return 0;
+
+    /// Finds all of the allocator's functions in the first call to any, which comes before the process has
+    /// a second thread. A later `dlsym` would clear the program's `dlerror`, and wait for the loader's lock,
+    /// whose holder may be waiting for this thread.
+    #[cold]
+    fn find(self) -> usize {
+        let finding = &arch::local().finding_allocator;
+        // `dlsym` itself calls `calloc` before glibc 2.34, and copes with a null.
+        if self.next() == 0 && !finding.replace(true) {
+            os::keeping_errno(|| {
+                for (next, name) in NEXT.iter().zip(NAMES) {
+                    loader::cached_next(next, name);
+                }
+            });
+            finding.set(false);
+        }
+        self.next()
     }
-    let found = os::keeping_errno(|| loader::cached_next(cache, name));
-    finding.set(false);
-    found.map_or(0, |found| found.get())
 }
 
 #[inline(always)]
@@ -43,43 +56,62 @@ fn look(size: usize) {
     let local = arch::local();
     local.allocated.set(0);
     if !local.looking.replace(true) {
-        os::keeping_errno(|| super::before_allocating(Bytes::new(size as u64)));
+        os::keeping_errno(|| uncancellable(|| super::before_allocating(Bytes::new(size as u64))));
         local.looking.set(false);
     }
 }
 
+/// Reading a file is a cancellation point. Allocating is not, and its callers may hold locks.
+fn uncancellable(work: impl FnOnce()) {
+    const DISABLE: c_int = 1;
+    unsafe extern "C" {
+        fn pthread_setcancelstate(state: c_int, before: *mut c_int) -> c_int;
+    }
+    let mut before = 0;
+    // SAFETY: it changes only this thread's state, and `before` outlives the call.
+    unsafe { pthread_setcancelstate(DISABLE, &mut before) };
+    work();
+    // SAFETY: as above.
+    unsafe { pthread_setcancelstate(before, &mut before) };
+}
+
 macro_rules! counted {
-    ($(fn $name:ident $c_name:literal ($($parameter:ident: $type:ty),*) -> $result:ty = $size:expr, else $failure:expr;)*) => {$(
-        #[cfg_attr(not(test), unsafe(no_mangle))]
-        unsafe extern "C" fn $name($($parameter: $type),*) -> $result {
-            type Next = unsafe extern "C" fn($($type),*) -> $result;
-            static NEXT: AtomicUsize = AtomicUsize::new(0);
+    ($(fn $name:ident $c_name:literal ($($parameter:ident: $type:ty),*) -> $result:ty = $size:expr, else $failure:expr;)*) => {
+        #[allow(non_camel_case_types)]
+        #[derive(Clone, Copy)]
+        enum Entry { $($name),* }
+        const NAMES: &[&CStr] = &[$($c_name),*];
+        $(
+            #[cfg_attr(not(test), unsafe(no_mangle))]
+            unsafe extern "C" fn $name($($parameter: $type),*) -> $result {
+                type Next = unsafe extern "C" fn($($type),*) -> $result;
 
-            #[cold]
-            #[inline(never)]
-            unsafe extern "C" fn rarely($($parameter: $type),*) -> $result {
-                // SAFETY: it is null, or the function of this name.
-                let Some(next) = (unsafe { mem::transmute::<usize, Option<Next>>(find(&NEXT, $c_name)) }) else {
-                    return $failure;
-                };
-                if is_due($size) {
-                    look($size);
+                #[cold]
+                #[inline(never)]
+                unsafe extern "C" fn rarely($($parameter: $type),*) -> $result {
+                    // SAFETY: it is null, or the function of this name.
+                    let Some(next) = (unsafe { mem::transmute::<usize, Option<Next>>(Entry::$name.find()) }) else {
+                        return $failure;
+                    };
+                    if is_due($size) {
+                        look($size);
+                    }
+                    // SAFETY: the caller's own arguments.
+                    unsafe { next($($parameter),*) }
                 }
-                // SAFETY: the caller's own arguments.
-                unsafe { next($($parameter),*) }
-            }
 
-            let allocated = &arch::local().allocated;
-            allocated.set(allocated.get().saturating_add($size));
-            // SAFETY: as above.
-            unsafe {
-                match mem::transmute::<usize, Option<Next>>(NEXT.load(Relaxed)) {
-                    Some(next) if !is_due($size) => next($($parameter),*),
-                    _ => rarely($($parameter),*),
+                let allocated = &arch::local().allocated;
+                allocated.set(allocated.get().saturating_add($size));
+                // SAFETY: as above.
+                unsafe {
+                    match mem::transmute::<usize, Option<Next>>(Entry::$name.next()) {
+                        Some(next) if !is_due($size) => next($($parameter),*),
+                        _ => rarely($($parameter),*),
+                    }
                 }
             }
-        }
-    )*};
+        )*
+    };
 }
 
 counted! {
