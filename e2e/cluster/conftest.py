@@ -13,6 +13,7 @@ from harness import images
 from harness.install import Install
 from harness.kube import Namespace, until
 from harness.pods import Pods
+from harness.torch import Torch
 
 # boot/init sets this, inside the namespaces of the cluster that it started.
 OWN_CLUSTER = os.environ.get("GPUSLICE_TEST_CLUSTER")
@@ -24,6 +25,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--values", help="the chart's values for it")
     group.addoption("--python-image", default="docker.io/library/python:3.12-slim")
     group.addoption("--static-image", default="docker.io/library/busybox:musl")
+    group.addoption("--torch-image", help="an image whose python3 has PyTorch; a CPU build will do")
 
 
 @pytest.fixture(scope="session")
@@ -58,6 +60,15 @@ def pods(install: Install, pytestconfig: pytest.Config) -> Pods:
 
 
 @pytest.fixture
+def torch(request: pytest.FixtureRequest, pods: Pods) -> Torch:
+    if OWN_CLUSTER:
+        return Torch.from_node(request.getfixturevalue("privileged_namespace"), pods)
+    if not (image := request.config.getoption("torch_image")):
+        pytest.skip("it needs PyTorch: pass --torch-image=IMAGE")
+    return Torch(request.getfixturevalue("namespace"), pods, image)
+
+
+@pytest.fixture
 def namespace(kubeconfig: str, install: Install) -> Iterator[Namespace]:
     with new_namespace(kubeconfig, "restricted") as namespace:
         yield namespace
@@ -83,8 +94,9 @@ def pytest_runtest_call(item: pytest.Item) -> Iterator[None]:
         return (yield)
     except Exception:
         for value in getattr(item, "funcargs", {}).values():
-            if isinstance(value, Namespace):
-                print(value.kubectl("get", "pods,events"))
+            namespace = value.namespace if isinstance(value, Torch) else value
+            if isinstance(namespace, Namespace):
+                print(namespace.kubectl("get", "pods,events"))
         raise
 
 

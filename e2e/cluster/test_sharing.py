@@ -11,7 +11,7 @@ SLICE_MIB = 256
 
 
 def card_of(namespace, pod, container="app"):
-    (card,) = json.loads(namespace.exec(pod, "gpuslice", "status", "--json", container=container))["cards"]
+    (card,) = namespace.status(pod, container)["cards"]
     return card
 
 

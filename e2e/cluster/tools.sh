@@ -22,7 +22,7 @@ once() {
 }
 
 from_conda() {
-    command -v micromamba >/dev/null || fail "micromamba is missing: it installs Helm and Kubernetes from conda-forge"
+    command -v micromamba >/dev/null || fail "micromamba is missing: it installs Helm, Kubernetes and PyTorch from conda-forge"
     micromamba create --quiet --yes --override-channels --channel conda-forge --prefix "$@"
 }
 
@@ -50,6 +50,11 @@ need_helm() {
 need_clients() {
     need_helm
     once kubectl from_conda kubernetes-client=$KUBERNETES
+}
+
+# This build has neither CUDA nor MKL, so it is a download of 200 MB.
+need_torch() {
+    once torch from_conda python=3.12 'pytorch=2.13.0=cpu_generic*'
 }
 
 need_cluster() {

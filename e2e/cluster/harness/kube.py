@@ -72,6 +72,11 @@ class Namespace:
     def exec(self, pod: str, *command: str, container: str = "app") -> str:
         return self.kubectl("exec", pod, f"--container={container}", "--", *command)
 
+    def status(self, pod: str, container: str = "app") -> Object:
+        """What `gpuslice status` says in the pod."""
+        report: Object = json.loads(self.exec(pod, "gpuslice", "status", "--json", container=container))
+        return report
+
     def events(self, pod: str) -> str:
         events = self.get("events", f"--field-selector=involvedObject.name={pod}")["items"]
         return "\n".join(event["message"] for event in events)

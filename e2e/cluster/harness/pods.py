@@ -3,11 +3,23 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from harness.kube import Object
 
 IDLE = ["sh", "-c", "trap 'exit 0' TERM; sleep 3600 & wait"]
+
+
+def memory_limit(mib: int) -> Object:
+    """A container's `resources`."""
+    return {"limits": {"memory": f"{mib}Mi"}}
+
+
+def mount_from_node(pod: Object, folder: Path, place: str) -> None:
+    """Shows a folder of the node in the pod's first container. The pod is then no longer `restricted`."""
+    pod["spec"]["volumes"] = [{"name": "node", "hostPath": {"path": str(folder), "type": "Directory"}}]
+    pod["spec"]["containers"][0]["volumeMounts"] = [{"name": "node", "mountPath": place, "readOnly": True}]
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,19 @@
-"""Drives workload.py in a pod."""
+"""Drives workload.py, in a pod or on the node."""
 
 from __future__ import annotations
 
 import re
 import subprocess
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Callable
 
+from harness.images import REPOSITORY
 from harness.kube import Namespace
 
+Orders = Callable[[str], int]
 OUT_OF_MEMORY = 2
 WORKLOAD = ["/usr/local/bin/python3", "-c", Path(__file__).with_name("workload.py").read_text()]
 
@@ -24,19 +27,30 @@ def fills_budget(got_mib: int, budget_mib: int) -> bool:
     return budget_mib - 640 <= got_mib <= budget_mib - 100
 
 
-@contextmanager
-def process(namespace: Namespace, pod: str, container: str = "app") -> Iterator[Callable[[str], int]]:
+def process(namespace: Namespace, pod: str, container: str = "app") -> AbstractContextManager[Orders]:
     """Starts the workload, and gives a function that sends it an order. It holds its memory until the end."""
-    command = namespace.command(
-        "kubectl", "exec", "--stdin", pod, f"--container={container}", "--", *WORKLOAD
-    )
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as kubectl:
+    arguments = ["exec", "--stdin", pod, f"--container={container}", "--", *WORKLOAD]
+    return _drive(pod, namespace.command("kubectl", *arguments))
+
+
+def stranger(cluster_state: Path) -> AbstractContextManager[Orders]:
+    """The same on the test cluster's node, outside every pod and so under no budget."""
+    driver = [
+        f"LD_LIBRARY_PATH={REPOSITORY}/dist/simulator",
+        f"GPU_SIMULATOR_STATE={cluster_state}/simulator.state",
+    ]
+    return _drive("the node", ["env", *driver, sys.executable, *WORKLOAD[1:]])
+
+
+@contextmanager
+def _drive(place: str, command: list[str]) -> Iterator[Orders]:
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
 
         def order(text: str) -> int:
-            assert kubectl.stdin and kubectl.stdout
-            print(text, file=kubectl.stdin, flush=True)
-            answer = answers(kubectl.stdout.readline())
-            assert answer, f"the workload in {pod} ended at {text!r}"
+            assert child.stdin and child.stdout
+            print(text, file=child.stdin, flush=True)
+            answer = answers(child.stdout.readline())
+            assert answer, f"the workload on {place} ended at {text!r}"
             return answer[0]
 
         yield order
