@@ -3,8 +3,10 @@
 import json
 from pathlib import Path
 
-from harness.install import ACCESS
-from harness.kube import until
+import pytest
+from harness.install import ACCESS, SLICES
+from harness.kube import Refused, until
+from harness.process import WORKLOAD
 
 POD_FOLDERS = Path("/run/gpuslice-pods/pods")
 
@@ -19,6 +21,15 @@ def test_a_token_without_slices_never_starts_on_a_neighbours_grant(namespace, po
     until("the refusal", lambda: "slices that are not exactly its own" in namespace.events("bare"))
     reason = "{.status.containerStatuses[0].state.waiting.reason}"
     namespace.kubectl("wait", f"--for=jsonpath={reason}=CreateContainerConfigError", "pod/bare")
+
+
+def test_slices_alone_give_nvml_and_no_cuda(namespace, pods):
+    """Their holder has no shim, so a pod that asks for them directly must not be able to use the card."""
+    namespace.start(pods.pod("p", pods.container(resources={"limits": {SLICES: "4"}})))
+    start_nvml = "import ctypes; print(ctypes.CDLL('libnvidia-ml.so.1').nvmlInit_v2())"
+    assert namespace.exec("p", "python3", "-c", start_nvml) == "0\n"
+    with pytest.raises(Refused, match="libcuda.so.1: cannot open"):
+        namespace.exec("p", *WORKLOAD, "fill")
 
 
 def test_an_ended_pods_folder_is_removed_and_a_running_pods_is_kept(namespace, pods, own_cluster):
