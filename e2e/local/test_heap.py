@@ -1,6 +1,7 @@
 """Host memory: an idle heap goes back to the kernel, and a program's own allocator keeps working."""
 
 import ctypes.util
+from functools import partial
 
 import pytest
 from harness import proc
@@ -63,15 +64,16 @@ def allocator(request):
 
 
 @pytest.mark.parametrize("how", ["linked", "{allocator}:{shim}", "{shim}:{allocator}"])
-def test_a_programs_own_allocator_serves_it_and_survives_a_trim(host, build, allocator, how):
+def test_a_programs_own_allocator_serves_it_and_survives_a_trim(run, build, allocator, how):
     name, library = allocator
-    run = Run(host, memory=None, cards=0)
+    # Starting CUDA gives it an agent even where the shim sees none of its allocations.
+    heap = partial(build, "heap", "-DSTART_CUDA", "-lcuda")
     if how == "linked":
-        child = with_a_freed_heap(run, build("heap", f"-l:{library}"), name)
+        child = with_a_freed_heap(run, heap(f"-l:{library}"), name)
     else:
         preload = how.format(allocator=library, shim=run.environment["LD_PRELOAD"])
-        child = with_a_freed_heap(run, build("heap"), name, env={"LD_PRELOAD": preload})
-    run.reclaim("caches")
+        child = with_a_freed_heap(run, heap(), name, env={"LD_PRELOAD": preload})
+    assert run.entry(child) and "did not answer" not in run.reclaim("caches")
     assert_ends_well(child)
 
 

@@ -1,7 +1,6 @@
 // Fills its heap with small blocks, and says whose allocator gave them. After a line of input it frees all but
 // a few, so that the allocator keeps the pages. After another it checks those that it kept.
 #include <dlfcn.h>
-#include <malloc.h>
 #include <string.h>
 
 #include "driver.h"
@@ -35,6 +34,9 @@ static const char *owner(void) {
 
 int main(void) {
     setlinebuf(stdout);
+#ifdef START_CUDA
+    REQUIRE(cuInit(0) == 0);
+#endif
     for (int at = 0; at < BLOCKS; at++) {
         REQUIRE(blocks[at] = allocate(at));
         memset(blocks[at], at / KEEP_EVERY, BLOCK);
