@@ -11,6 +11,8 @@ use gpuslice_api::{Folder, Grant};
 
 use crate::child;
 
+const MUSL_LOADER: &str = "/lib/ld-musl-x86_64.so.1";
+
 /// The shim that was installed with this program: in `../lib`, or beside it.
 pub fn find() -> Result<PathBuf> {
     let own = std::env::current_exe().context("cannot find this program's own path")?;
@@ -25,19 +27,29 @@ pub fn find() -> Result<PathBuf> {
     })
 }
 
+/// What to put in `LD_PRELOAD`: the shim's path, or else that of a link to it in the run's folder.
+fn preload_name(folder: &Folder) -> Result<PathBuf> {
+    let shim = find()?;
+    // LD_PRELOAD has no way to quote these.
+    let plain = !shim.as_os_str().as_bytes().iter().any(|byte| b" :$".contains(byte));
+    if plain && !Path::new(MUSL_LOADER).exists() {
+        return Ok(shim);
+    }
+    // A musl program dies if it finds the shim. Only glibc expands this name, to one of these three.
+    let link = |platform: &str| folder.root().join(format!("{platform}-{SHIM_FILE}"));
+    for platform in ["x86_64", "haswell", "xeon_phi"] {
+        std::os::unix::fs::symlink(&shim, link(platform))?;
+    }
+    Ok(link("${PLATFORM}"))
+}
+
 /// The variables that put a process under a run's budget.
 pub struct Environment(Vec<(&'static str, OsString)>);
 
 impl Environment {
     /// For the run in `folder`, on a machine that has `cards_here` cards.
     pub fn for_run(folder: &Folder, grant: &Grant, cards_here: usize) -> Result<Self> {
-        let mut shim = find()?;
-        // LD_PRELOAD has no way to quote these.
-        if shim.as_os_str().as_bytes().iter().any(|byte| b" :$".contains(byte)) {
-            let link = folder.root().join(SHIM_FILE);
-            std::os::unix::fs::symlink(&shim, &link)?;
-            shim = link;
-        }
+        let shim = preload_name(folder)?;
         // The shim goes last, so that the user's own libraries see the program's calls first.
         let mut preload = std::env::var_os("LD_PRELOAD").unwrap_or_default();
         if !preload.is_empty() {

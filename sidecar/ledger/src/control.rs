@@ -6,7 +6,7 @@ use std::time::Duration;
 use gpuslice_api::{Bytes, Reclaim, Settings};
 
 use crate::layout::{ARRIVALS, Time, micros};
-use crate::{Ledger, Step, now, sys};
+use crate::{Ledger, State, Step, now, sys};
 
 /// A sidecar that has been silent for this long is taken to be down.
 const SILENCE: Duration = Duration::from_secs(1);
@@ -28,7 +28,7 @@ impl From<&Settings> for Pacing {
     }
 }
 
-/// A process coming onto a card, with a new context or from being parked.
+/// A process coming onto a card, with a new context or from being parked, while some process is parked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Arrival {
     /// When.
@@ -135,8 +135,11 @@ impl Ledger {
         self.0.control.context_sizes.get(card).map(|size| size.get()).filter(|size| !size.is_zero())
     }
 
-    /// Remembers an arrival, in place of the oldest.
+    /// Remembers an arrival, in place of the oldest. While nobody is parked it is no sign of pressure.
     pub fn record_arrival(self, card: usize, bytes: Bytes) {
+        if self.live_slots().all(|slot| slot.state.load(Acquire) != State::Parked as u32) {
+            return;
+        }
         let control = &self.0.control;
         if let Some(cell) =
             control.arrivals.get(control.arrival_count.fetch_add(1, SeqCst) as usize % ARRIVALS)

@@ -113,7 +113,11 @@ pub struct Slot {
     pub host_resident: Size,
     pub host_cgroup: AtomicU64,
     pub host_reserved: Size,
-    spare: [AtomicU64; 28],
+    /// When its agent began its last reading of NVML.
+    pub measured: Time,
+    /// When a neighbour last saw that it was dead and still exiting.
+    pub seen_exiting: Time,
+    spare: [AtomicU64; 26],
     pub cards: [CardCell; MAX_CARDS],
 }
 
@@ -204,7 +208,7 @@ mod tests {
                 arrivals gauge_asked gauge_answered gauged free_on_cards spare;
             ArrivalCell: at card bytes;
             Slot: generation bell want_bell state blockers notes restless pid pid_namespace died last_active
-                command want order ordered reply tried host_resident host_cgroup host_reserved spare cards;
+                command want order ordered reply tried host_resident host_cgroup host_reserved measured seen_exiting spare cards;
             WantCell: ticket card flags bytes since lease verdict spare;
             CardCell: kinds shrinkable away spare;
         }

@@ -12,6 +12,7 @@ mod account;
 mod control;
 mod file;
 mod gauge;
+mod importers;
 mod layout;
 mod life;
 mod orders;

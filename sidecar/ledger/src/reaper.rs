@@ -10,12 +10,14 @@ use std::time::Duration;
 
 use crate::layout::Slot;
 use crate::life::{Life, Phase};
-use crate::{Ledger, account, now};
+use crate::{Blocker, Flags, Ledger, account, now};
 
 /// How long a dead process keeps its charges where its exit cannot be watched.
 const GRACE: Duration = Duration::from_millis(150);
 /// How long it keeps them while it can be seen to be still exiting.
 const LONGEST_EXIT: Duration = Duration::from_secs(5);
+/// How long a neighbour's word that it is still exiting holds.
+const SIGHTING: Duration = Duration::from_millis(50);
 /// `PF_EXITING`, in the flags of `/proc/PID/stat`.
 const EXITING: u64 = 4;
 
@@ -52,10 +54,17 @@ fn memory_is_free(slot: &Slot, generation: u32) -> bool {
     );
     let neighbour = slot.generation.load(Acquire) == generation
         && pid_namespace().is_some_and(|own| own == slot.pid_namespace.load(Acquire));
+    let exported = Flags::from_bits(slot.blockers.load(Acquire)).has(Blocker::Exported);
     match neighbour.then(|| exit_of(slot.pid.load(Acquire))) {
-        Some(Exit::Complete) => true,
-        Some(Exit::Underway) => dead_for >= LONGEST_EXIT,
-        Some(Exit::Unknown) | None => dead_for >= GRACE,
+        _ if dead_for >= LONGEST_EXIT => true,
+        // Its importers need the grace to find out what they have inherited.
+        Some(Exit::Complete) => !exported || dead_for >= GRACE,
+        Some(Exit::Underway) => {
+            // Tells the reapers in other containers, the sidecar among them.
+            slot.seen_exiting.set(now);
+            false
+        }
+        Some(Exit::Unknown) | None => dead_for >= GRACE && now.abs_diff(slot.seen_exiting.get()) >= SIGHTING,
     }
 }
 

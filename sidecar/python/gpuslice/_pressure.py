@@ -30,6 +30,6 @@ def relieve() -> None:
     for callback in tuple(_callbacks):
         try:
             callback()
-        except Exception:
+        except BaseException:  # Even SystemExit: nothing above this frame could act on it.
             print(f"gpuslice: the on_pressure callback {callback!r} failed:", file=sys.stderr)
             traceback.print_exc()

@@ -18,12 +18,15 @@ const SLOW_TICK: Duration = Duration::from_millis(250);
 /// How often NVML is read while the driver may be taking memory by itself, and otherwise.
 const BUSY_READINGS: Duration = Duration::from_millis(100);
 const IDLE_READINGS: Duration = Duration::from_secs(2);
+/// How often a process with nothing on a card checks that it still has a thread of its own.
+const HEAD_COUNTS: Duration = Duration::from_secs(1);
 
 struct Agent {
     process: &'static Process,
     activity: Option<u64>,
     last_active: Duration,
     last_reading: Duration,
+    next_head_count: Duration,
     /// The order that the sweeper is carrying out, and what was held before.
     sweeping: Option<(Pending, Bytes)>,
     host: host::Watch,
@@ -36,10 +39,11 @@ pub fn run(process: &'static Process) {
         activity: gate::activity(),
         last_active: now(),
         last_reading: now(),
+        next_head_count: now(),
         sweeping: None,
         host: host::Watch::default(),
     };
-    loop {
+    while !agent.is_left_alone() {
         process.seat.attend(|| process.on_duty(|| agent.round()).unwrap_or(SLOW_TICK));
     }
 }
@@ -61,6 +65,16 @@ impl Agent {
         }
     }
 
+    /// Whether the program's own threads have all ended, by `pthread_exit`. The process ends with this one.
+    fn is_left_alone(&mut self) -> bool {
+        if now() < self.next_head_count || !self.process.charged().is_zero() {
+            return false;
+        }
+        self.next_head_count = now() + HEAD_COUNTS;
+        let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+        status.contains("\nState:\tZ") && status.contains("\nThreads:\t2\n")
+    }
+
     fn note_activity(&mut self) {
         let activity = gate::activity();
         if activity.is_none() || activity != self.activity {
@@ -71,13 +85,14 @@ impl Agent {
     }
 
     fn take_reading(&mut self) {
+        let seat = self.process.seat;
+        let every = if self.last_active >= self.last_reading { BUSY_READINGS } else { IDLE_READINGS };
         // An import becomes this process's own, with no call, when its exporter lets go.
-        let changing =
-            self.last_active >= self.last_reading || self.process.seat.blockers().has(Blocker::Imported);
-        if now() >= self.last_reading + if changing { BUSY_READINGS } else { IDLE_READINGS } {
+        if seat.blockers().has(Blocker::Imported) || now() >= self.last_reading + every {
             self.last_reading = now();
             self.process.read_stack_limits();
             self.process.measure_all();
+            seat.set_measured(self.last_reading);
         }
     }
 
@@ -106,9 +121,10 @@ impl Agent {
         // With no idle time asked for, it is enough that no call is in progress once the gate is closed.
         let still_idle = || order.order.if_idle.is_zero() || gate::activity() == activity;
         let outcome = match order.order.step {
-            _ if idle < order.order.if_idle || process.sweeper.is_running() => Outcome::Busy,
+            _ if idle < order.order.if_idle => Outcome::Busy,
             Step::Shrink => process.shrink(still_idle),
             Step::Park => process.park(still_idle),
+            _ if process.sweeper.is_running() => Outcome::Busy,
             step @ (Step::Caches | Step::Trim) => {
                 process.sweep(step);
                 self.sweeping = Some((order, before));

@@ -4,7 +4,7 @@
 //! for this thread until a deadline, and starts no other until it ends.
 
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU8};
+use std::sync::atomic::{AtomicBool, AtomicU8, fence};
 use std::time::Duration;
 
 use gpuslice_ledger::{Outcome, Step};
@@ -30,6 +30,10 @@ impl Sweeper {
         self.running.load(SeqCst)
     }
 
+    pub fn is_freeing(&self) -> bool {
+        self.freeing.load(SeqCst)
+    }
+
     /// How the last sweep ended, if it has.
     pub fn outcome(&self) -> Option<Outcome> {
         if self.is_running() { None } else { Outcome::from_number(self.outcome.load(SeqCst).into()) }
@@ -38,7 +42,7 @@ impl Sweeper {
     /// Waits for a sweep to stop freeing. The caller has counted its capture, so none will begin.
     pub fn make_way_for_capture(&self) {
         if !gate::on_our_thread() {
-            os::within(CAPTURE_PATIENCE, || !self.freeing.load(SeqCst));
+            os::within(CAPTURE_PATIENCE, || !self.is_freeing());
         }
     }
 }
@@ -64,42 +68,47 @@ impl Process {
     fn empty_caches(&self) -> Outcome {
         let trim_pools = || {
             let trim = || self.cards().for_each(|card| self.trim_pools(card));
-            self.unless_capturing(|| {
-                self.on_duty(|| gate::try_enter(Lane::Light).map(|_inside| trim())).is_some()
-            })
+            self.freeing(|| self.on_duty(trim).is_some())
         };
         // The pools go first as well, in case the interpreter never answers.
         trim_pools();
-        let outcome = self.ask_frameworks("empty_caches");
+        // A CuPy graph uses blocks that are back in CuPy's pool. PyTorch keeps a graph's blocks apart.
+        let function =
+            || if self.has_captured.load(SeqCst) { "empty_caches_but_cupy" } else { "empty_caches" };
+        let outcome = self.ask_frameworks(function);
         trim_pools();
-        self.on_duty(|| self.measure_all());
+        self.freeing(|| self.on_duty(|| self.measure_all()).is_some());
         outcome
     }
 
     fn trim_host(&self) -> Outcome {
         host::trim();
-        self.ask_frameworks("empty_pinned_caches")
+        if self.books().contexts.is_empty() {
+            Outcome::Done
+        } else {
+            self.ask_frameworks(|| "empty_pinned_caches")
+        }
     }
 
     /// Calls a function of `frameworks.py` with the devices that have a primary context.
-    fn ask_frameworks(&self, function: &str) -> Outcome {
-        let primaries: Vec<_> = self.books().contexts.iter().filter(|entry| entry.primary).copied().collect();
-        // Nothing is parked while this thread runs, and asking a parked process would wake it.
-        if Lane::Light.is_closed() || (primaries.is_empty() && function != "empty_caches") {
-            return Outcome::Done;
-        }
-        let devices: Vec<i32> = primaries.iter().map(|entry| entry.device.0).collect();
-        python::with_interpreter(|interpreter| {
+    fn ask_frameworks(&self, function: impl FnOnce() -> &'static str) -> Outcome {
+        let ask = |interpreter: &python::Interpreter| {
+            let primaries: Vec<_> =
+                self.books().contexts.iter().filter(|entry| entry.primary).copied().collect();
+            let devices: Vec<i32> = primaries.iter().map(|entry| entry.device.0).collect();
             // On a thread with no context, the CUDA runtime would create one on device 0.
             let _relaxed = primaries.first().map(|entry| (entry.context.make_current(), Relaxed::new()));
-            self.unless_capturing(|| interpreter.call(function, &devices))
-        })
-        .unwrap_or(Outcome::Done)
+            interpreter.call(function(), &devices)
+        };
+        python::with_interpreter(|interpreter| self.freeing(|| ask(interpreter))).unwrap_or(Outcome::Done)
     }
 
-    fn unless_capturing(&self, work: impl FnOnce() -> bool) -> Outcome {
+    /// Runs `work`, which calls the driver, unless a capture is open or the process is parked. Neither
+    /// begins meanwhile. Waiting for the GIL is no part of this, so that it prevents no park.
+    fn freeing(&self, work: impl FnOnce() -> bool) -> Outcome {
         self.sweeper.freeing.store(true, SeqCst);
-        let outcome = match (self.captures.load(SeqCst) == 0).then(work) {
+        fence(SeqCst);
+        let outcome = match (self.captures.load(SeqCst) == 0 && !Lane::Light.is_closed()).then(work) {
             None => Outcome::Blocked,
             Some(true) => Outcome::Done,
             Some(false) => Outcome::Failed,

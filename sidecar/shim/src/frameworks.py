@@ -73,23 +73,25 @@ def active_torch() -> "Any":
 
 
 def empty_caches(devices: "list[int]") -> None:
-    # The application goes first, since what it drops lands in the frameworks' caches.
-    client = loaded("gpuslice")
-    if client is not None and hasattr(client, "_relieve_pressure"):
-        client._relieve_pressure()
-    if not devices:
-        return
     try:
-        torch = active_torch()
-        if torch is not None:
-            torch.cuda.empty_cache()
+        empty_caches_but_cupy(devices)
     finally:
         empty_cupy(devices)
 
 
+def empty_caches_but_cupy(devices: "list[int]") -> None:
+    # The application goes first, since what it drops lands in the frameworks' caches.
+    client = loaded("gpuslice")
+    if client is not None and hasattr(client, "_relieve_pressure"):
+        client._relieve_pressure()
+    torch = active_torch()
+    if torch is not None and devices:
+        torch.cuda.empty_cache()
+
+
 def empty_cupy(devices: "list[int]") -> None:
     cupy = loaded("cupy")
-    if cupy is None:
+    if cupy is None or not devices:
         return
     pools = (cupy.get_default_memory_pool(), getattr(cupy.cuda.get_allocator(), "__self__", None))
     for device in devices:

@@ -28,6 +28,8 @@ pub const ACTIVE_LANES: &[Lane] = &[Lane::Work, Lane::Light];
 
 /// Whether each lane is closed. The stubs read this.
 pub static CLOSED: [AtomicBool; 3] = [const { AtomicBool::new(false) }; 3];
+/// This is the child of a process that was parked, and its copy of the driver would block forever.
+static LOCKED_FOR_GOOD: AtomicBool = AtomicBool::new(false);
 /// Every thread's counters, as a list that only grows.
 static THREADS: AtomicPtr<Thread> = AtomicPtr::new(ptr::null_mut());
 /// One more than the key whose destructor tells of a thread's end.
@@ -168,8 +170,7 @@ pub fn enter(lane: Lane) -> Result<Inside> {
 
 #[cold]
 fn wait_for(lane: Lane) -> Result {
-    // With no process, this is a child of one that was parked, and its copy of the driver is locked for good.
-    process::get().ok_or(Failure::NOT_INITIALIZED)?.wake(lane)
+    process::get().filter(|_| !LOCKED_FOR_GOOD.load(Relaxed)).ok_or(Failure::NOT_INITIALIZED)?.wake(lane)
 }
 
 /// Where a gated stub turns on a thread's first call, or when its lane is closed.
@@ -200,7 +201,7 @@ pub fn close(lanes: &[Lane]) {
 }
 
 pub fn open(lanes: &[Lane]) {
-    lanes.iter().for_each(|lane| lane.of(&CLOSED).store(false, Release));
+    lanes.iter().for_each(|lane| lane.of(&CLOSED).store(LOCKED_FOR_GOOD.load(Relaxed), Release));
 }
 
 /// Whether any thread is in a call in one of `lanes`.
@@ -223,7 +224,6 @@ pub fn work_done() -> u64 {
 pub fn after_fork() {
     let own = arch::local().thread.get();
     threads().filter(|thread| !own.is_some_and(|own| ptr::eq(own, *thread))).for_each(Thread::release);
-    if !Lane::Query.is_closed() {
-        open(EVERY_LANE);
-    }
+    LOCKED_FOR_GOOD.store(Lane::Query.is_closed(), Relaxed);
+    open(EVERY_LANE);
 }

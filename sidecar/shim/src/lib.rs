@@ -62,3 +62,9 @@ extern "C" fn in_forked_child() {
     process::after_fork();
     hooks::after_fork();
 }
+
+/// AddressSanitizer ends a program in which any library comes before it, unless its options say otherwise.
+#[cfg_attr(not(test), unsafe(no_mangle))]
+extern "C" fn __asan_default_options() -> *const std::ffi::c_char {
+    c"verify_asan_link_order=0".as_ptr()
+}

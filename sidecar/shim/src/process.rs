@@ -41,6 +41,7 @@ pub struct Process {
     pub sweeper: caches::Sweeper,
     /// How many graph captures are open.
     pub captures: AtomicU32,
+    pub has_captured: AtomicBool,
     /// Changes whenever a context may have ended, and so its handle may come to mean another.
     pub contexts_ended: AtomicU32,
     exiting: AtomicBool,
@@ -141,6 +142,7 @@ impl Process {
             sleep: Mutex::default(),
             sweeper: caches::Sweeper::default(),
             captures: AtomicU32::new(0),
+            has_captured: AtomicBool::new(false),
             contexts_ended: AtomicU32::new(0),
             exiting: AtomicBool::new(false),
             on_duty: AtomicU32::new(0),

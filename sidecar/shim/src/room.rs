@@ -2,6 +2,7 @@
 
 use std::fmt::Write;
 use std::sync::Mutex;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use gpuslice_api::{Bytes, Reclaim};
@@ -19,8 +20,8 @@ const POLL: Duration = Duration::from_millis(10);
 const COURTESY: Duration = Duration::from_millis(100);
 /// The least time between two refusal messages of one process.
 const QUIET: Duration = Duration::from_secs(5);
-/// A request of the same size that comes this soon after an early refusal is its retry.
-const RETRY_WINDOW: Duration = Duration::from_secs(5);
+/// What a thread asks for this soon after an early refusal is part of its retry.
+const RETRY_WINDOW: Duration = Duration::from_secs(1);
 /// How many holders a refusal names.
 const NAMED: usize = 4;
 
@@ -138,16 +139,11 @@ impl Process {
         caller_retries: bool,
     ) -> Result<Reservation<'a>> {
         let ledger = self.pod.ledger;
-        let refused_early = arch::local().refused_early.take();
-        let is_retry = caller_retries
-            && refused_early.0 == bytes
-            && now().saturating_sub(refused_early.1) < RETRY_WINDOW;
-        let since = if is_retry { refused_early.1 } else { now() };
+        let (early, since) = (caller_retries && self.may_refuse_early(card, bytes), now());
         let max_wait = ledger.pacing().max_wait;
         let patient =
             lock(&self.queue.times).ran_out.is_none_or(|then| now().saturating_sub(then) > max_wait);
-        let want =
-            Want { ticket: 0, card: card.index, bytes, since, retries: caller_retries && !is_retry, patient };
+        let want = Want { ticket: 0, card: card.index, bytes, since, retries: early, patient };
 
         self.pod.follow_grant();
         ledger.reap();
@@ -161,18 +157,32 @@ impl Process {
         let deadline = since + max_wait;
         if let Some(reservation) = possible.then(|| self.queue_for(card, want, deadline)).flatten() {
             ledger.count_wait_granted(now().saturating_sub(since));
+            if caller_retries && !early {
+                // One tensor can take many calls, and each must be treated as part of the retry.
+                arch::local().retrying.set((Bytes::ZERO, now() + RETRY_WINDOW));
+            }
             return Ok(reservation);
         }
         if now() >= deadline {
             lock(&self.queue.times).ran_out = Some(now());
         }
         if want.retries {
-            arch::local().refused_early.set((bytes, since));
+            arch::local().retrying.set((bytes, now() + RETRY_WINDOW));
         } else {
+            arch::local().retrying.take();
             ledger.count_refusal();
             self.explain_refusal(card, bytes);
         }
         Err(Failure::OUT_OF_MEMORY)
+    }
+
+    /// Whether PyTorch would survive a refusal, and have a cache to empty for it. It retries only once, and
+    /// not at all while it fills a graph's private pool, which it also does outside a capture.
+    fn may_refuse_early(&self, card: &Card, bytes: Bytes) -> bool {
+        let (refused, until) = arch::local().retrying.get();
+        let is_retry = refused == bytes || now() < until;
+        let has_data = self.books().accounts.on(card.index, |account| !account.holding().data().is_zero());
+        !is_retry && has_data && !self.has_captured.load(Relaxed)
     }
 
     fn queue_for<'a>(&'a self, card: &'a Card, want: Want, deadline: Duration) -> Option<Reservation<'a>> {

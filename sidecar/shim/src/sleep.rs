@@ -129,7 +129,7 @@ impl Process {
         }
         self.as_keeper(&mut sleep, |sleep| {
             gate::close(lanes);
-            if !still_idle() {
+            if !still_idle() || self.sweeper.is_freeing() {
                 return Outcome::Busy;
             }
             let out = !gate::anyone_inside(ACTIVE_LANES)
@@ -205,11 +205,13 @@ impl Process {
         self.as_keeper(&mut sleep, |sleep| {
             let mut rooms = Vec::new();
             for card in self.cards() {
-                let away = self.books().accounts.on(card.index, |account| account.away());
+                let (held, away) =
+                    self.books().accounts.on(card.index, |account| (account.total(), account.away()));
                 if sleep.parked.is_some() && !away.is_zero() {
                     self.pod.ledger.record_arrival(card.index, away);
                 }
-                rooms.push(self.reserve(card, away)?);
+                // A process that the driver had taken past the budget comes back as it was, or it never could.
+                rooms.push(self.reserve(card, away.min(self.pod.budget(card.index) - held))?);
             }
             if let Some(parked) = sleep.parked {
                 sleep.restless = if now().saturating_sub(parked) < TOO_SOON {

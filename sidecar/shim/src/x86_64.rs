@@ -35,8 +35,8 @@ pub struct Local {
     pub looking: Cell<bool>,
     /// It is shrinking, parking or waking the process, so a closed gate is no obstacle to it.
     pub keeper: Cell<bool>,
-    /// The size and the start of the wait that it was refused early, while its retry is expected.
-    pub refused_early: Cell<(Bytes, Duration)>,
+    /// The size that it was refused early, and until when its requests are part of the retry.
+    pub retrying: Cell<(Bytes, Duration)>,
 }
 
 // A preloaded library has static TLS, which stable Rust offers no way to ask for.

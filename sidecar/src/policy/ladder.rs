@@ -6,7 +6,7 @@ use gpuslice_api::Bytes;
 use gpuslice_ledger::{Process, Step, Verdict};
 
 use super::Round;
-use super::offer::{gain, idle_needed};
+use super::offer::gain;
 
 /// A sweep or a shrink that takes longer than this is no longer counted on, so that others are asked too.
 const PROMPT: Duration = Duration::from_millis(50);
@@ -46,7 +46,8 @@ impl Round<'_> {
                     && !gain.is_zero()
                     && self.is_ready_for(process, step, demand.began)
                 {
-                    self.order(process, step, idle_needed(process, step, demand.began.is_some()));
+                    let if_idle = self.idle_needed(process, step, demand.began.is_some());
+                    self.order(process, step, if_idle);
                     coming += gain;
                 }
             }

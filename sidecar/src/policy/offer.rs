@@ -27,16 +27,19 @@ pub fn gain(process: &Process, card: usize, step: Step) -> Bytes {
     }
 }
 
-/// How long a process must be idle for `step`. Only a shortage of now empties a busy process's caches.
-pub fn idle_needed(process: &Process, step: Step, urgent: bool) -> Duration {
-    match step {
-        Step::Caches if urgent => Duration::ZERO,
-        Step::Shrink if urgent => SHRINK_IDLE,
-        _ => PARK_IDLE * 2u32.pow(process.restless.min(MOST_DOUBLINGS)),
-    }
-}
-
 impl Round<'_> {
+    /// How long a process must be idle for `step`. Only a shortage of now empties a busy process's caches.
+    pub(super) fn idle_needed(&self, process: &Process, step: Step, urgent: bool) -> Duration {
+        let backed_off = PARK_IDLE * 2u32.pow(process.restless.min(MOST_DOUBLINGS));
+        match step {
+            _ if !urgent => backed_off,
+            Step::Caches => Duration::ZERO,
+            Step::Shrink => SHRINK_IDLE,
+            // However restless the sleeper, the waiter must be served well before its deadline.
+            _ => backed_off.min((self.pacing.max_wait / 4).max(PARK_IDLE)),
+        }
+    }
+
     /// Whether nothing lasting stands in the way of `step`. Caches are emptied once for a shortage that
     /// `began` then, or with none once since the process was active.
     fn is_open_to(&self, process: &Process, step: Step, began: Option<Duration>) -> bool {
@@ -61,7 +64,7 @@ impl Round<'_> {
         self.is_available(process)
             && self.is_open_to(process, step, began)
             && !process.blockers.has(Blocker::Capture)
-            && self.since(process.last_active) >= idle_needed(process, step, began.is_some())
+            && self.since(process.last_active) >= self.idle_needed(process, step, began.is_some())
             && (process.tried(step) <= process.last_active || self.since(process.tried(step)) >= rest)
     }
 
@@ -78,7 +81,7 @@ impl Round<'_> {
         }
         let reachable = self.is_available(process) || self.step_underway(process).is_some();
         let possible = |step| {
-            let idle = self.since(process.last_active) >= idle_needed(process, step, true)
+            let idle = self.since(process.last_active) >= self.idle_needed(process, step, true)
                 && !process.blockers.has(Blocker::InFlight);
             let underway = self.step_underway(process).is_some_and(|(open, _)| open == step);
             underway

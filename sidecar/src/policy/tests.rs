@@ -145,6 +145,12 @@ fn a_process_that_keeps_waking_must_be_idle_for_longer() {
 }
 
 #[test]
+fn however_restless_a_process_was_it_is_parked_well_before_the_deadline() {
+    let sleeper = Process { restless: 40, ..shrunk(process(0, 2500, 2500)) };
+    assert_eq!(plan([sleeper, waiting(process(1, 0, 0), 1, 2048)]), "park 0");
+}
+
+#[test]
 fn an_overshoot_starts_the_ladder_with_nobody_waiting() {
     assert_eq!(plan([process(0, 1000, 5000), process(1, 2100, 0)]), "caches 0");
 }

@@ -5,7 +5,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::{ptr, slice};
 
-use gpuslice_api::names::FOLDER_VARIABLE;
+use gpuslice_api::names::{FOLDER_VARIABLE, SHIM_FILE};
 
 use crate::loader::Object;
 use crate::os::{self, Leaked};
@@ -36,9 +36,18 @@ pub fn run_folder() -> Option<PathBuf> {
 pub fn remember_run() {
     let Some(folder) = run_folder() else { return };
     let entry = CString::new([FOLDER_VARIABLE.as_bytes(), b"=", folder.as_os_str().as_bytes()].concat());
-    if let (Ok(folder_entry), Some(shim)) = (entry, Object::own()) {
-        RUN.set(Run { folder, folder_entry, shim: shim.path });
+    // The name as `run` wrote it, which may have a part that the loader expands.
+    let preload = std::env::var_os("LD_PRELOAD").unwrap_or_default();
+    let given = libraries(preload.as_bytes())
+        .find(|name| name.ends_with(SHIM_FILE.as_bytes()))
+        .and_then(|name| CString::new(name).ok());
+    if let (Ok(folder_entry), Some(shim)) = (entry, given.or_else(|| Some(Object::own()?.path))) {
+        RUN.set(Run { folder, folder_entry, shim });
     }
+}
+
+fn libraries(preload: &[u8]) -> impl Iterator<Item = &[u8]> {
+    preload.split(|byte| b": ".contains(byte))
 }
 
 /// The entries of a list that is null or ends in null.
@@ -58,7 +67,7 @@ pub unsafe fn with_shim(environment: List, start: &dyn Fn(List) -> c_int) -> Opt
     // The loader takes the last LD_PRELOAD, and getenv the first of any variable.
     let preload =
         entries.iter().rev().find_map(|entry| text(entry).strip_prefix(PRELOAD)).unwrap_or_default();
-    let has_shim = preload.split(|byte| b": ".contains(byte)).any(|library| library == run.shim.to_bytes());
+    let has_shim = libraries(preload).any(|library| library == run.shim.to_bytes());
     let folder_of = |entry: &Text| text(entry).strip_prefix(FOLDER_VARIABLE.as_bytes())?.strip_prefix(b"=");
     let has_folder = entries.iter().find_map(folder_of).is_some_and(|folder| !folder.is_empty());
     if has_shim && has_folder {

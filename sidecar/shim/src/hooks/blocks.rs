@@ -65,14 +65,16 @@ pub fn free_in_stream(call: &Call, address: u64) -> Result {
 
 #[inline]
 fn give(process: &Process, call: &Call, address: u64, later: bool) -> Result {
-    let block = {
+    let (block, exported) = {
         let mut books = process.books();
-        books
-            .blocks
-            .take(address)
-            .inspect(|block| books.accounts.on(block.card, |account| account.begin_leaving(block.span())))
+        let block = books.blocks.take(address);
+        block.inspect(|block| books.accounts.on(block.card, |account| account.begin_leaving(block.span())));
+        (block, !books.exported.is_empty() && books.exported.contains(&address))
     };
     let result = call.forward();
+    if exported {
+        process.seat.await_importers();
+    }
     if let Some(block) = block {
         process.enter(block.card, |books| {
             books.accounts.on(block.card, |account| account.end_leaving(block.span()));

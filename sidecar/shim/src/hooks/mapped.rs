@@ -3,7 +3,7 @@
 use gpuslice_api::Bytes;
 use gpuslice_ledger::Kind;
 
-use super::taking;
+use super::{sharing, taking};
 use crate::books::{Books, Id, Mapped};
 use crate::call::{Call, Pointer};
 use crate::cuda::{Handle, Properties};
@@ -32,7 +32,7 @@ fn noting(call: &Call, note: impl FnOnce(&mut Mapped)) -> Result {
 }
 
 pub fn import(call: &Call, out: Pointer<Handle>) -> Result {
-    noting(call, |mapped| mapped.create(out.read().unwrap_or_default(), None))
+    sharing::noting(call, |books| books.mapped.create(out.read().unwrap_or_default(), None))
 }
 
 pub fn retain(call: &Call, out: Pointer<Handle>, address: u64) -> Result {
@@ -69,6 +69,9 @@ fn let_go(process: &Process, call: &Call, ids: &[Id]) -> Result {
         at_stake
     };
     let result = call.forward();
+    if !at_stake.is_empty() && process.books().exported_for_good {
+        process.seat.await_importers();
+    }
     let mut books = process.books();
     at_stake.iter().for_each(|(card, bytes)| books.accounts.on(*card, |account| account.end_leaving(*bytes)));
     for id in ids.iter().filter(|_| result.is_ok()) {

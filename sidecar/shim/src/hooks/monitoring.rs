@@ -29,7 +29,9 @@ static ANSWERS: Leaked<Mutex<FxHashMap<Question, Vec<u8>>>> = Leaked::new();
 static STARTS_SKIPPED: AtomicU32 = AtomicU32::new(0);
 
 pub fn after_fork() {
-    ANSWERS.forget();
+    if ANSWERS.get().is_some_and(|answers| answers.try_lock().is_err()) {
+        ANSWERS.forget();
+    }
 }
 
 /// Asks NVML through `ask`, which returns the bytes of its answer, or if that would block recalls them.

@@ -6,10 +6,13 @@ use crate::call::{Call, Pointer};
 use crate::process;
 use crate::status::Result;
 
-/// Makes the call, and notes it if it succeeds.
-fn noting(call: &Call, note: impl FnOnce(&mut Books)) -> Result {
+/// Makes the call and, if it succeeds, notes it and tells the other processes at once.
+pub fn noting(call: &Call, note: impl FnOnce(&mut Books)) -> Result {
     let process = process::attached()?;
-    call.forward().map(|()| note(&mut process.books()))
+    call.forward()?;
+    note(&mut process.books());
+    process.publish_blockers();
+    Ok(())
 }
 
 pub fn export_block(call: &Call, _handle: Pointer<u8>, address: u64) -> Result {

@@ -25,6 +25,7 @@ pub fn destroy(call: &Call, stream: Stream) -> Result {
 
 pub fn begin_capture(call: &Call) -> Result {
     let process = process::attached()?;
+    process.has_captured.store(true, SeqCst);
     process.captures.fetch_add(1, SeqCst);
     process.sweeper.make_way_for_capture();
     call.forward().inspect_err(|_| {

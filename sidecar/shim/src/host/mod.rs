@@ -86,7 +86,8 @@ fn trim_if_near(pod: &pod::Pod, limits: &[Limit], coming: Bytes) -> bool {
 #[cold]
 fn before_allocating(size: Bytes) {
     let large = size >= heap::STRIDE;
-    if !(large || LOOK_REST.is_over()) || gate::on_our_thread() {
+    // Until there is an agent every look counts: it may be the last before the program goes idle.
+    if !(large || LOOK_REST.is_over() || process::get().is_none()) || gate::on_our_thread() {
         return;
     }
     LOOK_REST.begin(LOOK_EVERY);
