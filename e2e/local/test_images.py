@@ -12,6 +12,7 @@ from harness.sizes import MIB
 GLIBC = {"libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1", "ld-linux-x86-64.so.2"}
 INTERPOSED = {
     "dlsym",
+    "__asan_default_options",
     *("execl", "execle", "execlp", "execv", "execve", "execvp", "execvpe", "fexecve"),
     *("posix_spawn", "posix_spawnp", "execveat", "system", "popen"),
     *("malloc", "calloc", "aligned_alloc", "posix_memalign"),
@@ -43,8 +44,9 @@ def test_the_library_exports_only_what_it_interposes(host):
     assert exported == table | INTERPOSED
 
 
-def test_a_static_program_still_runs(machine, build):
-    done = machine.execute(*UNDER_BUDGET, build("hello", "-static"))
+@pytest.mark.parametrize("option", ["-static", "-fsanitize=address"])
+def test_a_static_or_sanitized_program_still_runs(machine, build, option):
+    done = machine.execute(*UNDER_BUDGET, build("hello", option))
     assert (done.returncode, done.stdout, done.stderr) == (0, "hello\n", "")
 
 
