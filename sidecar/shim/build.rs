@@ -25,10 +25,11 @@ fn main() -> Result<(), Box<dyn Error>> {
             return Err(format!("too few columns: {row:?}").into());
         };
         let (hook, since) = (rest.first(), rest.get(1).unwrap_or(&"0"));
+        let peeks = *lane == "peek";
         let lane = match *lane {
             "work" => "Some(Lane::Work)",
             "light" => "Some(Lane::Light)",
-            "query" => "Some(Lane::Query)",
+            "query" | "peek" => "Some(Lane::Query)",
             "own" if hook.is_some() => "None",
             _ => return Err(format!("{name} has the lane {lane}").into()),
         };
@@ -38,6 +39,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         if let Some(hook) = hook {
             writeln!(stubs, "hooked!({name}, {index});")?;
             writeln!(dispatch, "{index} => Hook::run({hook}, call),")?;
+        } else if peeks {
+            writeln!(stubs, "peeking!({name}, {index});")?;
         } else {
             writeln!(
                 stubs,

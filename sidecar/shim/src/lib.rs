@@ -16,6 +16,7 @@
 #![cfg_attr(test, allow(dead_code))]
 
 mod agent;
+mod allocator;
 #[path = "x86_64.rs"]
 mod arch;
 mod books;

@@ -155,6 +155,27 @@ macro_rules! gated {
     };
 }
 
+/// A stub that only tests the gate, so that the call still wakes a parked process, and jumps to the driver.
+/// Four in five of PyTorch's calls are of this kind.
+macro_rules! peeking {
+    ($name:ident, $index:literal) => {
+        stub!(
+            #[cfg_attr(not(test), unsafe(no_mangle))] $name, $index,
+            [
+                "cmp byte ptr [rip + {closed} + {lane}], 0",
+                "jne 3f",
+                "jmp qword ptr [rip + {targets} + 8 * {index}]",
+                "3: lea r11, [rip + {admit}]",
+                "jmp 8f",
+            ],
+            lane = const Lane::Query as usize,
+            closed = sym gate::CLOSED,
+            targets = sym driver::TARGETS,
+            admit = sym gate::admit,
+        );
+    };
+}
+
 /// A stub that hands its arguments to a hook.
 macro_rules! hooked {
     ($name:ident, $index:literal) => {

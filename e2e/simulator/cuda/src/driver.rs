@@ -109,6 +109,12 @@ pub fn with<T>(call: impl FnOnce(&mut Driver) -> Result<T>) -> Result<T> {
     call(&mut open.unwrap_or_else(PoisonError::into_inner))
 }
 
+/// Runs one of the few queries that the driver answers even while the process is locked or checkpointed.
+pub fn peek<T>(call: impl FnOnce(&mut Driver) -> Result<T>) -> Result<T> {
+    process()?;
+    call(&mut *lock()?)
+}
+
 /// Runs a call that has one result, which is only made if there is somewhere to put it.
 pub fn answer<T: Copy>(out: Out<T>, call: impl FnOnce(&mut Driver) -> Result<T>) -> Result {
     with(|driver| {

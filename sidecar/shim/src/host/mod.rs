@@ -43,6 +43,8 @@ impl Rest {
 
 static TRIM_REST: Rest = Rest(AtomicU64::new(0));
 static LOOK_REST: Rest = Rest(AtomicU64::new(0));
+/// The peak of resident memory at the last look.
+static PEAK_SEEN: AtomicU64 = AtomicU64::new(0);
 
 pub fn resident() -> Bytes {
     let statm = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
@@ -86,14 +88,17 @@ fn trim_if_near(pod: &pod::Pod, limits: &[Limit], coming: Bytes) -> bool {
 #[cold]
 fn before_allocating(size: Bytes) {
     let large = size >= heap::STRIDE;
-    // Until there is an agent every look counts: it may be the last before the program goes idle.
-    if !(large || LOOK_REST.is_over() || process::get().is_none()) || gate::on_our_thread() {
+    if gate::on_our_thread() {
         return;
     }
+    // Until there is an agent, growth calls for a look too: it may be the last before the program goes idle.
+    let peak = if process::get().is_none() { peak_resident() } else { SMALL };
+    let grown = peak.get() >= PEAK_SEEN.load(Relaxed).saturating_add(heap::STRIDE.get());
+    if peak + size < SMALL || !(large || grown || LOOK_REST.is_over()) {
+        return;
+    }
+    PEAK_SEEN.store(peak.get(), Relaxed);
     LOOK_REST.begin(LOOK_EVERY);
-    if peak_resident() + size < SMALL {
-        return;
-    }
     let Some(pod) = pod::open().ok().filter(|pod| pod.ledger.pacing().reclaim != Reclaim::Off) else {
         return;
     };

@@ -88,6 +88,8 @@ fn a_checkpoint_empties_the_card_and_keeps_the_data() {
     park();
     same!(watcher.ask(&pid), [0]);
     same!(get!(cuCtxGetCurrent(out)), context);
+    same!((get!(cuCtxGetDevice(out)), get!(cuCtxGetDevice_v2(out, context))), (0, 0));
+    same!(get!(cuDevicePrimaryCtxGetState(0, &mut 0; out)), 1);
     ok!(cuDeviceGetCount(&mut 0));
     wake();
     same!((gpu::words(address), Meter::new().own()), ([7], Some(582)));

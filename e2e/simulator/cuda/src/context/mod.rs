@@ -11,7 +11,7 @@ use simulator_cards::{Card, MIB};
 
 use self::limits::Limits;
 pub use self::primary::Primary;
-use crate::driver::{Driver, Handle, answer, new_handle, sleep_until, with};
+use crate::driver::{Driver, Handle, answer, new_handle, peek, sleep_until, with};
 use crate::error::{Error, Result};
 use crate::memory::{extent::Charge, heap::Heap};
 use crate::process::{card, ordinal, process};
@@ -128,9 +128,9 @@ entries! {
             Ok(())
         })
     }
-    2000 cuCtxGetDevice(out: Out<i32>) { answer(out, |driver| ordinal(driver.current()?.card)) }
+    2000 cuCtxGetDevice(out: Out<i32>) { peek(|driver| Ok(out.set(ordinal(driver.current()?.card)?)?)) }
     13000 cuCtxGetDevice_v2(out: Out<i32>, handle: Handle) {
-        answer(out, |driver| ordinal(driver.context(handle)?.card))
+        peek(|driver| Ok(out.set(ordinal(driver.context(handle)?.card)?)?))
     }
     7000 cuCtxGetFlags(out: Out<u32>) { answer(out, |driver| Ok(driver.current()?.flags)) }
     3020 cuCtxGetApiVersion(handle: Handle, out: Out<u32>) {

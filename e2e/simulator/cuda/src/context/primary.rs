@@ -3,7 +3,7 @@
 use simulator_cards::Card;
 use simulator_cards::ffi::Out;
 
-use crate::driver::{Driver, Handle, answer, new_handle, with};
+use crate::driver::{Driver, Handle, answer, new_handle, peek, with};
 use crate::error::{Error, Result};
 use crate::process::card;
 
@@ -58,7 +58,7 @@ entries! {
         })
     }
     7000 cuDevicePrimaryCtxGetState(device: i32, flags: Out<u32>, active: Out<i32>) {
-        with(|driver| {
+        peek(|driver| {
             let primary = &driver.primaries[card(device)?.index];
             flags.set(primary.flags)?;
             Ok(active.set(driver.contexts.contains_key(&primary.handle).into())?)
