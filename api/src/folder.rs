@@ -10,6 +10,9 @@ impl Folder {
     /// Where a container sees its pod's folder.
     pub const IN_POD: &str = "/run/gpuslice";
 
+    /// Where a container finds the `gpuslice` program.
+    pub const PROGRAM_IN_POD: &str = "/usr/local/bin/gpuslice";
+
     /// The folder at `root`.
     pub fn at(root: impl Into<PathBuf>) -> Self {
         Self(root.into())
@@ -43,6 +46,11 @@ impl Folder {
     /// The part that all of the pod's processes may write.
     pub fn shared_dir(&self) -> PathBuf {
         self.0.join("shared")
+    }
+
+    /// The `gpuslice` program, as the folder's processes find it.
+    pub fn program(&self) -> PathBuf {
+        if self.0 == Path::new(Self::IN_POD) { Self::PROGRAM_IN_POD.into() } else { self.0.join("gpuslice") }
     }
 
     /// The ledger.

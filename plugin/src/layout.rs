@@ -10,7 +10,7 @@ pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 /// The value of [`VISIBLE_DEVICES`] that makes NVIDIA's runtime add nothing.
 pub const NO_DEVICES: &str = "void";
 /// The `gpuslice` binary, in our image and in every container that has the shim.
-pub const BINARY: &str = "/usr/local/bin/gpuslice";
+pub const BINARY: &str = gpuslice_api::Folder::PROGRAM_IN_POD;
 
 /// One thing that is mounted in a container.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -11,39 +11,48 @@ use crate::{Ledger, now, sys};
 const PATIENCE: Duration = Duration::from_secs(1);
 
 impl Ledger {
-    /// A fresh reading for each card of the grant, unless no sidecar answers. A card that it cannot read
-    /// has all the room there is.
-    pub fn ask_free_on_cards(self) -> Option<[Bytes; MAX_CARDS]> {
+    /// A fresh reading for each card of the grant. If no sidecar answers, `stand_in` may publish one. A card
+    /// that could not be read has all the room there is.
+    pub fn ask_free_on_cards(self, stand_in: impl FnOnce()) -> Option<[Bytes; MAX_CARDS]> {
         let (control, asked) = (&self.0.control, now());
+        let answer = || {
+            (control.gauged.get() >= asked).then(|| control.free_on_cards.each_ref().map(|free| free.get()))
+        };
         sys::ring(&control.gauge_asked);
         while self.sidecar_is_up() && now() < asked + PATIENCE {
             let heard = control.gauge_answered.load(SeqCst);
-            if control.gauged.get() >= asked {
-                return Some(control.free_on_cards.each_ref().map(|free| free.get()));
+            if let Some(free) = answer() {
+                return Some(free);
             }
             sys::listen(&control.gauge_answered, heard, PATIENCE / 10);
         }
-        None
+        stand_in();
+        answer()
     }
 
-    /// Waits up to `timeout` for a question after the one numbered `last`, and answers it with `read`,
-    /// which takes a card's index. Returns the question's number.
+    /// Publishes a reading. `read` takes a card's index.
+    pub fn publish_free_on_cards(self, mut read: impl FnMut(usize) -> Option<Bytes>) {
+        let (control, began) = (&self.0.control, now());
+        for (card, free) in control.free_on_cards.iter().enumerate() {
+            free.set(read(card).unwrap_or(Bytes::new(u64::MAX)));
+        }
+        control.gauged.set(began);
+        sys::ring(&control.gauge_answered);
+    }
+
+    /// Waits up to `timeout` for a question after the one numbered `last`, and answers it with `read`.
+    /// Returns the question's number.
     pub fn answer_free_on_cards(
         self,
         last: u32,
         timeout: Duration,
-        mut read: impl FnMut(usize) -> Option<Bytes>,
+        read: impl FnMut(usize) -> Option<Bytes>,
     ) -> u32 {
         let control = &self.0.control;
         sys::listen(&control.gauge_asked, last, timeout);
         let question = control.gauge_asked.load(SeqCst);
         if question != last {
-            let began = now();
-            for (card, free) in control.free_on_cards.iter().enumerate() {
-                free.set(read(card).unwrap_or(Bytes::new(u64::MAX)));
-            }
-            control.gauged.set(began);
-            sys::ring(&control.gauge_answered);
+            self.publish_free_on_cards(read);
         }
         question
     }

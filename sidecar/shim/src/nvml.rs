@@ -46,6 +46,18 @@ pub fn uuid(card: Handle) -> Option<CardUuid> {
     CStr::from_bytes_until_nul(&text).ok()?.to_str().ok()?.parse().ok()
 }
 
+/// What is free on the whole card.
+pub fn free(uuid: CardUuid) -> Option<Bytes> {
+    let mut total_free_used = [0u64; 3];
+    // SAFETY: a handle from NVML, and room for an `nvmlMemory_t`.
+    unsafe {
+        Function::nvmlDeviceGetMemoryInfo.call(&[card(uuid).ok()?.0, total_free_used.as_mut_ptr() as usize])
+    }
+    .ok()?;
+    let [_, free, _] = total_free_used;
+    Some(Bytes::new(free))
+}
+
 /// The processes that have a context on `card`.
 pub fn processes(card: Handle) -> Result<Vec<Listed>> {
     let newest = Function::nvmlDeviceGetComputeRunningProcesses_v3;

@@ -25,7 +25,7 @@ pub fn keeping_errno<T>(work: impl FnOnce() -> T) -> T {
 }
 
 /// Runs `work` with every signal blocked in this thread.
-fn without_signals<T>(work: impl FnOnce() -> T) -> T {
+pub fn without_signals<T>(work: impl FnOnce() -> T) -> T {
     // SAFETY: zeros are a valid signal set, and both sets outlive the calls.
     unsafe {
         let [mut all, mut before]: [libc::sigset_t; 2] = mem::zeroed();

@@ -18,7 +18,7 @@ use crate::status::Failure;
 static POD: Leaked<Pod> = Leaked::new();
 
 pub struct Pod {
-    folder: Folder,
+    pub folder: Folder,
     pub ledger: Ledger,
     /// Each card, with its budget as the grant last gave it.
     cards: Vec<(CardUuid, AtomicU64)>,

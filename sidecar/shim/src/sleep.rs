@@ -15,7 +15,7 @@ use crate::os::{self, lock};
 use crate::process::{Card, Process};
 use crate::room::Reservation;
 use crate::status::{Failure, Result};
-use crate::{arch, host, lookup};
+use crate::{arch, host, lookup, probe};
 
 /// How long a monitor's query gets to finish once the gate is closed.
 const QUERY_PATIENCE: Duration = Duration::from_millis(50);
@@ -244,12 +244,14 @@ impl Process {
     }
 
     /// A restore that fails, as it does on a card that strangers have filled, fails for good. NVML blocks
-    /// in a parked process, so the sidecar is asked. If it cannot say, room in the budget has to do.
+    /// in a parked process, so another is asked. If none can say, room in the budget has to do.
     fn await_free_cards(&self) -> Result {
         let ledger = self.pod.ledger;
         let deadline = now() + ledger.pacing().max_wait;
         loop {
-            let Some(free) = ledger.ask_free_on_cards() else { return Ok(()) };
+            let Some(free) = ledger.ask_free_on_cards(|| probe::gauge_in_a_new_process(self.pod)) else {
+                return Ok(());
+            };
             // Of several that wake together, each leaves room for those in earlier slots.
             let mut waking = ledger.snapshot(self.pod.uuids().count()).processes;
             waking

@@ -40,6 +40,7 @@ pub fn prepare(settings: &Settings, named: &[String]) -> Result<Prepared> {
     let files = folders::create()?;
     let folder = Folder::at(files.path());
     stage::grant_and_ledger(&folder, &grant)?;
+    std::os::unix::fs::symlink(std::env::current_exe()?, folder.program())?;
     let environment = Environment::for_run(&folder, &grant, cards.len())?;
     environment.check_that_it_loads()?;
     Ok(Prepared { folder, environment, _files: files })
