@@ -37,7 +37,7 @@ lint: $(TOOLS)
 	$(VENV)/bin/mypy sidecar/python sidecar/shim/src/frameworks.py
 	MYPYPATH=e2e/demo/standin $(VENV)/bin/mypy e2e/demo/*.py e2e/demo/standin/torch
 	$(VENV)/bin/mypy e2e/gpu/harness e2e/benchmarks/*.py
-	$(VENV)/bin/mypy e2e/cluster/harness e2e/cluster/conftest.py
+	$(VENV)/bin/mypy e2e/cluster/harness e2e/cluster/conftest.py e2e/cluster/workloads
 	e2e/cluster/lint
 
 dist: dist-pod dist-plugin
