@@ -7,7 +7,7 @@ from driver import PROGRAMS, shared_library
 from harness.process import Process
 from harness.run import ROOT, WORKLOADS, Run
 from table import Sides, paired_ratio_row, ratio_row, row
-from turns import pin, take_turns, team
+from turns import pin, shim_run, take_turns, team
 
 MODELS = ["ResNet-50 at batch 1", "decoding one token"]
 TARGET = 1.005
@@ -19,24 +19,32 @@ def start(run: Run) -> Process:
     return run.start(sys.executable, *command, PYTHONPATH=str(WORKLOADS), OMP_NUM_THREADS="1")
 
 
-def pytorch() -> Iterator[str]:
-    with team(PROCESSES_A_SIDE, start) as (run, sides):
+def separate() -> Iterator[str]:
+    with team(PROCESSES_A_SIDE, start) as (_, sides):
         pin(sides)
         for model, what in enumerate(MODELS):
             yield ratio_row(
                 f"{what}, separate processes", take_turns(sides, f"turn {model}", 4), "ms", TARGET
             )
-        found = min(process.ask("find_pointers")["found"] for process in sides.shim)
+
+
+def paired() -> Iterator[str]:
+    with shim_run() as run:
+        processes = [start(run) for _ in range(PROCESSES_A_SIDE)]
+        for process in processes:
+            process.ready()
+        pin(Sides([], [], processes))
+        found = min(process.ask("find_pointers")["found"] for process in processes)
         for model, what in enumerate(MODELS):
-            samples = alternate(sides.shim, model)
+            samples = alternate(processes, model)
             yield paired_ratio_row(
                 f"{what}, through and around the shim in one process", samples, "ms", TARGET
             )
-        yield bypass_row(run, sides.shim[-1], found)
+        yield bypass_row(run, processes[-1], found)
 
 
 def alternate(processes: list[Process], model: int) -> Sides[float]:
-    answers = [process.ask("alternate", model, 2000) for process in processes]
+    answers = [process.ask("alternate", model, 3000) for process in processes]
     return Sides(
         *([time for answer in answers for time in answer[side]] for side in ("plain", "control", "shim"))
     )

@@ -17,7 +17,8 @@ ROWS = {
     "threads": calls.threads,
     "start": starts.small_program,
     "first-call": starts.first_call,
-    "pytorch": launches.pytorch,
+    "pytorch": launches.paired,
+    "pytorch-apart": launches.separate,
 }
 
 
@@ -33,7 +34,7 @@ def main() -> None:
     print(f"{driver.describe()}, {len(os.sched_getaffinity(0))} cores\n\n{HEADER}")
     started = time.monotonic()
     for name in names:
-        if name == "pytorch" and driver.is_simulated():
+        if name.startswith("pytorch") and driver.is_simulated():
             print("| Launch-bound PyTorch | | | | | | skipped: needs a real card |")
             continue
         for row in ROWS[name]():

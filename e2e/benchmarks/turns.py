@@ -19,11 +19,15 @@ from table import Sides
 BUDGET = 15 * GIB
 
 
+def shim_run() -> Run:
+    """No reclaim between turns: the question is what a call costs, not what a wake does."""
+    return Run(BUDGET, "--idle-after", "1h", "--reclaim", "caches")
+
+
 @contextlib.contextmanager
 def team(size: int, start: Callable[[Run], Process]) -> Iterator[tuple[Run, Sides[Process]]]:
     """The shim's run, and that many processes a side: each has a speed of its own, so one is no sample."""
-    # No reclaim between turns: the question is what a call costs, not what a wake does.
-    with Run(None) as plain, Run(BUDGET, "--idle-after", "1h", "--reclaim", "caches") as run:
+    with Run(None) as plain, shim_run() as run:
         sides: Sides[Process] = Sides([], [], [])
         for _ in range(size):
             sides.plain.append(start(plain))

@@ -15,6 +15,9 @@
 
 enum { MAX_ROUTES = 4096, MAX_SLOTS = 1 << 17, PAGE = 4096 };
 
+// The shim stands in front of these too.
+static const char *const ALLOCATOR[] = {"malloc", "calloc", "aligned_alloc", "posix_memalign", NULL};
+
 // One function, as the shim hands it out and as the driver has it.
 struct route {
     uintptr_t shim, driver;
@@ -75,7 +78,7 @@ static void scan_heap(void) {
     if (start) scan(start, (uintptr_t)sbrk(0), true);
 }
 
-// Finds the pointers to the named driver functions, and returns how many there are. Call it once.
+// Finds the pointers to the named driver functions and the allocator's, and counts them. Call it once.
 int find_pointers(const char *const *names, int count) {
     void *(*real_dlsym)(void *, const char *) = dlvsym(dlopen("libdl.so.2", RTLD_NOW), "dlsym", "GLIBC_2.2.5");
     void *driver = dlopen("libcuda.so.1", RTLD_NOW);
@@ -84,6 +87,12 @@ int find_pointers(const char *const *names, int count) {
         add_route(dlsym(driver, names[i]), function);
         add_route(real_dlsym(RTLD_DEFAULT, names[i]), function);
     }
+    // Asked of the shim itself: a program that is not position-independent has its own address for malloc.
+    Dl_info found;
+    if (!dladdr(dlsym(driver, "cuInit"), &found)) return 0;
+    void *shim = dlopen(found.dli_fname, RTLD_NOW), *libc = dlopen("libc.so.6", RTLD_NOW);
+    for (const char *const *name = ALLOCATOR; *name; name++)
+        add_route(real_dlsym(shim, *name), real_dlsym(libc, *name));
     dl_iterate_phdr(scan_library, NULL);
     scan_heap();
     return slot_count;

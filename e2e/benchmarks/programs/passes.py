@@ -43,6 +43,8 @@ def serve_passes(*models: Callable[[], object]) -> None:
         while time.monotonic() < deadline:
             for side in random.sample(list(times), len(times)):
                 bypass.use_shim(side == "shim")
+                # A switch makes the processor mispredict every swapped call, most often on the rarer side.
+                models[model]()
                 times[side].append(milliseconds(models[model]))
         bypass.use_shim(True)
         return times
