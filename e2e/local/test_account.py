@@ -169,3 +169,13 @@ def test_where_nvml_names_no_owner_the_charge_is_conservative_and_status_says_so
     wait_for(lambda: run.entry(worker)["measured"], False)
     assert machine.held_by(worker) <= run.charged() <= 1.5 * machine.held_by(worker)
     assert f"pid {worker.pid} is charged a conservative estimate" in run.status_text()
+
+
+@both_ways
+def test_an_owner_is_not_credited_for_freeing_what_an_importer_still_holds(fenced, share):
+    owner, importer = fenced.worker(), fenced.worker()
+    owner_lets_go, _ = share(owner, importer, 900 * MIB)
+    owner_lets_go()
+    with pytest.raises(OutOfMemory):
+        owner.allocate(900 * MIB)
+    assert fenced.machine.peak() <= BUDGET

@@ -5,7 +5,7 @@ from harness.hoarding import cached, hoarder, torch_worker
 from harness.sizes import BUDGET, CONTEXT, GIB, MIB, PAGE, STACKS
 from harness.takers import TAKERS, leave_idle_in_graphs, leave_idle_in_pool
 from harness.waiting import wait_for, wait_until
-from harness.worker import OutOfMemory
+from harness.worker import OUT, OUT_OF_MEMORY, OutOfMemory
 
 # One such block fits beside two contexts, and two do not.
 BLOCK = 768 * MIB
@@ -153,3 +153,41 @@ def test_a_sweep_imports_nothing(run):
     run.reclaim("caches")
     wait_until(lambda: cached(worker) == 0, "the sweep")
     assert worker.do("sorted(sys.modules)") == before
+
+
+def capture_an_empty_graph(worker):
+    stream = worker.cuStreamCreate(OUT, 1)
+    worker.cuStreamBeginCapture_v2(stream, 0)
+    worker.cuStreamEndCapture(stream, OUT)
+
+
+def allocate_without_retrying(worker, size):
+    """Asks from the allocator's library, as PyTorch does when it will not ask again."""
+    return worker.do(f"torch.cuda.c10.allocate((c_uint64 * 1)(), c_uint64({size}))")
+
+
+def test_an_allocator_that_has_captured_a_graph_may_not_retry_so_it_is_never_refused_early(run):
+    sibling, worker = run.worker(), hoarder(run, 700 * MIB)
+    capture_an_empty_graph(worker)
+    assert (allocate_without_retrying(worker, BLOCK), run.machine.held_by(sibling)) == (0, 0)
+
+
+def test_a_retry_that_takes_several_calls_and_parks_is_not_refused_again(machine):
+    run = machine.run(memory=3 * GIB)
+    siblings, worker = [run.worker(), run.worker()], torch_worker(run)
+    worker.do(f"tensor = torch.empty({PAGE})")
+    for sibling in siblings:
+        sibling.allocate(700 * MIB)
+    run.reclaim("shrink")
+    run.await_idle(siblings[1], 0.3)
+    assert [allocate_without_retrying(worker, 1000 * MIB) for _ in range(3)] == [OUT_OF_MEMORY, 0, 0]
+
+
+@pytest.mark.parametrize("has_graph", [False, True])
+def test_cupys_pool_is_emptied_unless_a_graph_may_use_its_blocks(run, has_graph):
+    worker = run.worker()
+    worker.do("from unittest.mock import Mock; sys.modules['cupy'] = cupy = Mock(__spec__=None)")
+    if has_graph:
+        capture_an_empty_graph(worker)
+    run.reclaim("caches")
+    assert worker.do("cupy.get_default_memory_pool().free_all_blocks.called") != has_graph

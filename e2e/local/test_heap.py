@@ -83,3 +83,8 @@ def test_a_cuda_program_with_its_own_allocator_is_held_to_the_budget(machine, bu
     options, env = ([f"-l:{library}"], {}) if how == "linked" else ([], {"LD_PRELOAD": library})
     done = machine.execute(*UNDER_BUDGET, build("linked", "-lcuda", *options), env=env)
     assert_held_to_the_budget(machine, done)
+
+
+def test_the_agent_does_not_keep_a_process_whose_own_threads_have_ended(run, build):
+    done = run.execute(build("orphan"))
+    assert (done.returncode, done.stdout.split()) == (0, ["Threads:", "2"])

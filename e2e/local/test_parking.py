@@ -171,3 +171,41 @@ def test_an_nvml_query_that_is_new_to_a_parked_process_is_answered(run):
     worker.nvmlInit_v2()
     card = worker.nvmlDeviceGetHandleByIndex_v2(0, OUT)
     assert worker.nvmlDeviceGetMinorNumber(card, OUT) == 0
+
+
+@pytest.mark.parametrize("depth", ["shrink", "park"])
+def test_a_process_that_the_driver_took_past_the_budget_still_wakes(run, depth):
+    worker = run.worker()
+    address = worker.keep(BUDGET - CONTEXT, 7)
+    worker.cuModuleLoadData(OUT, f".global .b8 table[{300 * MIB}];")
+    run.reclaim(depth)
+    assert run.machine.held_by(worker) <= BUDGET + 300 * MIB - STACKS
+    assert worker.read(address) == 7
+    assert_recursion_works(worker, address)
+
+
+def test_two_that_take_turns_quickly_are_served_however_often_they_were_parked(machine):
+    run = machine.run(max_wait="2s")
+    workers = [run.worker(), run.worker()]
+    addresses = [worker.keep(GIB, word) for word, worker in enumerate(workers)]
+    for turn in range(10):
+        assert workers[turn % 2].read(addresses[turn % 2]) == turn % 2
+    assert run.counters()["wakes"] == 10
+
+
+def test_under_sustained_pressure_an_idle_process_is_parked_with_nobody_waiting(run):
+    workers = [run.worker() for _ in range(2)]
+    addresses = [worker.keep(GIB, 7) for worker in workers]
+    for turn in range(3):
+        workers[turn % 2].read(addresses[turn % 2])
+    wait_until(lambda: run.machine.used() == 0, "the last one to be parked too")
+
+
+def test_a_child_of_a_parked_process_gets_known_answers_and_errors_but_never_blocks(run):
+    worker = run.worker()
+    worker.nvmlInit_v2()
+    assert worker.nvmlDeviceGetCount_v2(OUT) == 1
+    run.park(worker)
+    asked_before, new = "call('nvmlDeviceGetCount_v2', None)", "call('nvmlSystemGetCudaDriverVersion', None)"
+    calls = f"[{asked_before}, {new}, call('cuInit', 0)]"
+    assert worker.do(f"fork({calls!r})")[1] == [[0, 1], [1, 0], [3, None]]

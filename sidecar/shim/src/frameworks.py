@@ -8,7 +8,7 @@ TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any, Callable
 
-    modules: "dict[str, Any]"
+    modules: "dict[str, Any]" = {}
 
 # How long an exit or a fork waits for a sweep, in seconds.
 PATIENCE = 10
@@ -97,7 +97,7 @@ def empty_cupy(devices: "list[int]") -> None:
     for device in devices:
         cupy.cuda.Device(device).use()
         for pool in pools:
-            if hasattr(pool, "free_all_blocks"):
+            if pool is not None and hasattr(pool, "free_all_blocks"):
                 pool.free_all_blocks()
 
 

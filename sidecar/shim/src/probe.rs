@@ -77,7 +77,7 @@ pub fn gauge_in_a_new_process(pod: &pod::Pod) {
     }
     let Ok(program) = CString::new(pod.folder.program().as_os_str().as_bytes()) else { return };
     let kept = std::env::vars_os()
-        .filter(|(name, _)| name != "LD_PRELOAD")
+        .filter(|(name, _)| name != "LD_PRELOAD" && name != PROBE_VARIABLE)
         .chain([(PROBE_VARIABLE.into(), GAUGE.into())]);
     let variables: Vec<CString> = kept
         .filter_map(|(name, value)| CString::new([name.as_bytes(), b"=", value.as_bytes()].concat()).ok())
