@@ -91,3 +91,19 @@ def test_reclaim_of_a_process_on_card_1_never_creates_a_context_on_card_0(machin
         assert machine.used(1) == left
     worker.do(f"tensor = torch.empty({GIB})")
     assert (machine.peak(0), machine.used(1)) == (0, CONTEXT + GIB)
+
+
+def test_a_busy_workers_stray_context_is_shrunk_and_stays_so_until_it_is_used(machine):
+    run = machine.run(cards=2, max_wait="1s")
+    worker = run.worker(0)
+    worker.use(1)
+    address = worker.allocate(GIB)
+    worker.launch("sim_spin", 600_000, stream=worker.cuStreamCreate(OUT, 1))
+    neighbour = run.busy_worker(BUDGET - 2 * CONTEXT + 100 * MIB)
+    worker.launch("sim_recurse", address, 20)
+    assert (worker.read(address), machine.held_by(worker, 0)) == (6765, CONTEXT - STACKS)
+
+    neighbour.kill()
+    worker.use(0)
+    assert (worker.cuCtxGetLimit(OUT, 0), machine.held_by(worker, 0)) == (1024, CONTEXT)
+    assert machine.peak(0) <= BUDGET

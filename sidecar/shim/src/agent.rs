@@ -121,8 +121,11 @@ impl Agent {
         // With no idle time asked for, it is enough that no call is in progress once the gate is closed.
         let still_idle = || order.order.if_idle.is_zero() || gate::activity() == activity;
         let outcome = match order.order.step {
+            Step::Shrink => match (idle >= order.order.if_idle).then(|| process.shrink(still_idle)) {
+                None | Some(Outcome::Busy) => process.shrink_strays(),
+                Some(outcome) => outcome,
+            },
             _ if idle < order.order.if_idle => Outcome::Busy,
-            Step::Shrink => process.shrink(still_idle),
             Step::Park => process.park(still_idle),
             _ if process.sweeper.is_running() => Outcome::Busy,
             step @ (Step::Caches | Step::Trim) => {

@@ -160,28 +160,32 @@ pub fn try_enter(lane: Lane) -> Option<Inside> {
 /// Goes in, waking the process first if the lane is closed.
 #[inline]
 pub fn enter(lane: Lane) -> Result<Inside> {
-    loop {
-        match try_enter(lane) {
-            Some(inside) => return Ok(inside),
-            None => wait_for(lane)?,
-        }
-    }
+    try_enter(lane).map_or_else(|| enter_closed(lane), Ok)
 }
 
 #[cold]
-fn wait_for(lane: Lane) -> Result {
+fn enter_closed(lane: Lane) -> Result<Inside> {
     process::get().filter(|_| !LOCKED_FOR_GOOD.load(Relaxed)).ok_or(Failure::NOT_INITIALIZED)?.wake(lane)
 }
 
 /// Where a gated stub turns on a thread's first call, or when its lane is closed.
 pub extern "C" fn admit(index: u32) -> Next {
     let function = Function::at(index as usize);
-    if arch::local().keeper.get() {
-        return Next::jump(function.target().map_or(0, |target| target.get()));
-    }
-    match os::keeping_errno(|| enter(function.lane().unwrap_or(Lane::Work)).map(drop)) {
-        Ok(()) => Next::jump(arch::entry(function)),
+    match os::keeping_errno(|| enter(function.lane().unwrap_or(Lane::Work))) {
+        Ok(inside) => {
+            // The stub counts the thread out.
+            std::mem::forget(inside);
+            Next::jump(arch::past_the_gate(function))
+        }
         Err(failure) => Next::answer(function.family().translate(failure).code() as usize),
+    }
+}
+
+/// The same for a stub that counts nothing.
+pub extern "C" fn admit_uncounted(index: u32) -> Next {
+    match os::keeping_errno(|| enter(Lane::Query)) {
+        Ok(_) => Next::jump(arch::past_the_gate(Function::at(index as usize))),
+        Err(failure) => Next::answer(failure.code() as usize),
     }
 }
 

@@ -181,7 +181,7 @@ impl Process {
     fn may_refuse_early(&self, card: &Card, bytes: Bytes) -> bool {
         let (refused, until) = arch::local().retrying.get();
         let is_retry = refused == bytes || now() < until;
-        let has_data = self.books().accounts.on(card.index, |account| !account.holding().data().is_zero());
+        let has_data = self.books().accounts.on(card.index, |account| account.has_data());
         !is_retry && has_data && !self.has_captured.load(Relaxed)
     }
 

@@ -95,6 +95,7 @@ macro_rules! stub {
                 concat!(".globl gpuslice_entry_", $index, "\n.hidden gpuslice_entry_", $index),
                 "cmp byte ptr [rip + {linked} + {index}], 0",
                 "je 9f",
+                concat!(".globl gpuslice_past_", $index, "\n.hidden gpuslice_past_", $index),
                 concat!("gpuslice_entry_", $index, ":"),
                 $($body,)*
                 "9: lea r11, [rip + {link}]",
@@ -125,6 +126,7 @@ macro_rules! gated {
                 "inc qword ptr [r10 + {count}]",
                 "cmp byte ptr [rip + {closed} + {lane}], 0",
                 "jne 2f",
+                concat!("gpuslice_past_", $index, ":"),
                 "push r10",
                 ".cfi_adjust_cfa_offset 8",
                 ".rept {words}",
@@ -164,6 +166,7 @@ macro_rules! peeking {
             [
                 "cmp byte ptr [rip + {closed} + {lane}], 0",
                 "jne 3f",
+                concat!("gpuslice_past_", $index, ":"),
                 "jmp qword ptr [rip + {targets} + 8 * {index}]",
                 "3: lea r11, [rip + {admit}]",
                 "jmp 8f",
@@ -171,7 +174,7 @@ macro_rules! peeking {
             lane = const Lane::Query as usize,
             closed = sym gate::CLOSED,
             targets = sym driver::TARGETS,
-            admit = sym gate::admit,
+            admit = sym gate::admit_uncounted,
         );
     };
 }
@@ -181,13 +184,13 @@ macro_rules! hooked {
     ($name:ident, $index:literal) => {
         stub!(
             #[cfg_attr(not(test), unsafe(no_mangle))] $name, $index,
-            ["mov eax, {index}", "jmp {to_hook}"],
+            [concat!("gpuslice_past_", $index, ":"), "mov eax, {index}", "jmp {to_hook}"],
             to_hook = sym to_hook,
         );
     };
 }
 
-/// The offsets of every stub's entry. Offsets need no relocation at load time.
+/// The offsets of every stub's entry, and of the point past its gate. Offsets need no relocation at load time.
 macro_rules! addresses {
     ($($index:literal)*) => {
         global_asm!(
@@ -196,7 +199,7 @@ macro_rules! addresses {
             ".globl gpuslice_stubs",
             ".hidden gpuslice_stubs",
             "gpuslice_stubs:",
-            $(concat!(".long gpuslice_entry_", $index, " - ."),)*
+            $(concat!(".long gpuslice_entry_", $index, " - .\n.long gpuslice_past_", $index, " - ."),)*
             ".popsection",
         );
     };
@@ -209,7 +212,7 @@ mod stubs {
 }
 
 unsafe extern "C" {
-    safe static gpuslice_stubs: [i32; ALL];
+    safe static gpuslice_stubs: [[i32; 2]; ALL];
 }
 
 /// A spare's start, which goes through `lookup::link` until the spare is marked as linked.
@@ -217,10 +220,19 @@ pub fn spare_start(function: Function) -> usize {
     stubs::SPARES.get(function.index().wrapping_sub(KNOWN)).map_or(0, |start| *start as usize)
 }
 
+fn stub_address(function: Function, point: usize) -> usize {
+    let offset = gpuslice_stubs.get(function.index()).and_then(|points| points.get(point));
+    offset.map_or(0, |offset| (&raw const *offset as usize).wrapping_add_signed(*offset as isize))
+}
+
 /// The address to call once the function's target is known.
 pub fn entry(function: Function) -> usize {
-    let offset = gpuslice_stubs.get(function.index());
-    offset.map_or(0, |offset| (&raw const *offset as usize).wrapping_add_signed(*offset as isize))
+    stub_address(function, 0)
+}
+
+/// Where a detour goes on with a thread that it has let in.
+pub fn past_the_gate(function: Function) -> usize {
+    stub_address(function, 1)
 }
 
 /// Calls `r11`, an `extern "C" fn(u32) -> Next`, with `eax`, keeping all arguments, and goes where it says.
@@ -248,6 +260,9 @@ unsafe extern "C" fn detour() {
         ".cfi_adjust_cfa_offset -184",
         "test r11, r11",
         "jz 2f",
+        // Past its gate, a stub has the thread's counters here.
+        "mov r10, qword ptr [rip + gpuslice_local@gottpoff]",
+        "mov r10, qword ptr fs:[r10]",
         "jmp r11",
         "2: ret",
         ".cfi_endproc",

@@ -44,7 +44,7 @@ impl Round<'_> {
                 let gain = gain(process, card, step);
                 if coming < demand.shortfall
                     && !gain.is_zero()
-                    && self.is_ready_for(process, step, demand.began)
+                    && self.is_ready_for(process, card, step, demand.began)
                 {
                     let if_idle = self.idle_needed(process, step, demand.began.is_some());
                     self.order(process, step, if_idle);

@@ -27,6 +27,11 @@ pub fn gain(process: &Process, card: usize, step: Step) -> Bytes {
     }
 }
 
+/// A stray context is shrunk while its process works on another card.
+fn needs_no_idleness(process: &Process, card: usize, step: Step) -> bool {
+    step == Step::Shrink && process.is_stray_on(card)
+}
+
 impl Round<'_> {
     /// How long a process must be idle for `step`. Only a shortage of now empties a busy process's caches.
     pub(super) fn idle_needed(&self, process: &Process, step: Step, urgent: bool) -> Duration {
@@ -55,17 +60,25 @@ impl Round<'_> {
     }
 
     /// Whether a process can be told to take `step` now.
-    pub(super) fn is_ready_for(&self, process: &Process, step: Step, began: Option<Duration>) -> bool {
+    pub(super) fn is_ready_for(
+        &self,
+        process: &Process,
+        card: usize,
+        step: Step,
+        began: Option<Duration>,
+    ) -> bool {
         let rest = match step {
             Step::Shrink => SHRINK_RETRY,
             Step::Park => PARK_RETRY,
             _ => Duration::ZERO,
         };
+        let idle = self.since(process.last_active) >= self.idle_needed(process, step, began.is_some());
+        let rested = self.since(process.tried(step)) >= rest;
         self.is_available(process)
             && self.is_open_to(process, step, began)
             && !process.blockers.has(Blocker::Capture)
-            && self.since(process.last_active) >= self.idle_needed(process, step, began.is_some())
-            && (process.tried(step) <= process.last_active || self.since(process.tried(step)) >= rest)
+            && ((idle && (rested || process.tried(step) <= process.last_active))
+                || (rested && needs_no_idleness(process, card, step)))
     }
 
     /// The step that a process is taking, with its age, unless it is so late that the process must be stopped.
@@ -88,7 +101,7 @@ impl Round<'_> {
                 || (reachable
                     && !process.blockers.has(Blocker::Capture)
                     && self.is_open_to(process, step, Some(began))
-                    && (idle || step == Step::Caches))
+                    && (idle || step == Step::Caches || needs_no_idleness(process, card, step)))
         };
         sum_of_steps(process, card, possible)
     }

@@ -44,6 +44,11 @@ impl Account {
         self.kinds.get(kind as usize).copied().unwrap_or_default()
     }
 
+    /// Whether the program has asked for anything here but contexts.
+    pub fn has_data(&self) -> bool {
+        self.known > self.of(Kind::Context)
+    }
+
     /// What is on the card, or will be again after a wake from being parked.
     pub fn resident(&self) -> Bytes {
         Bytes::new(self.known.get().saturating_add_signed(self.unexplained))

@@ -28,6 +28,8 @@ pub struct ContextEntry {
     /// How many threads its card runs at once, and the stack that each was last known to have.
     pub threads: u64,
     pub stack: Bytes,
+    /// The stack to put back, while it is shrunk.
+    pub shrunk_from: Option<Bytes>,
     /// How many times `cuCtxAttach` has put off its end.
     pub attached: u32,
 }
@@ -80,6 +82,13 @@ impl Accounts {
 
     pub fn iter(&self) -> impl Iterator<Item = &Account> {
         self.0.iter()
+    }
+
+    /// Whether the process has a context on `card`, and all of its data on other cards.
+    pub fn is_stray(&self, card: CardIndex) -> bool {
+        let here =
+            self.get(card).is_some_and(|account| !account.of(Kind::Context).is_zero() && !account.has_data());
+        here && self.iter().any(Account::has_data)
     }
 
     pub fn get(&self, card: CardIndex) -> Option<&Account> {
@@ -137,7 +146,11 @@ impl Books {
             .extract_if(|_, array| owned(array.card, array.context))
             .map(|(_, array)| array.bytes)
             .sum();
+        let any_shrunk = self.contexts_on(ended.card).any(|entry| entry.shrunk_from.is_some());
         self.accounts.on(ended.card, |account| {
+            if !any_shrunk {
+                account.shrunk_by = Bytes::ZERO;
+            }
             account.remove(Kind::Allocated, arrays);
             account.remove(Kind::Context, ended.bytes);
         });
@@ -172,6 +185,7 @@ mod tests {
                 bytes,
                 threads: 1,
                 stack: bytes,
+                shrunk_from: None,
                 attached: 0,
             });
             books.accounts.on(0, |account| account.add(Kind::Context, bytes));

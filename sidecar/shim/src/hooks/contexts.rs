@@ -69,6 +69,7 @@ fn add(process: &Process, card: &Card, primary: bool, make: impl FnOnce() -> Res
             bytes,
             threads,
             stack: DEFAULT_STACK,
+            shrunk_from: None,
             attached: 0,
         });
         books.accounts.on(card.index, |account| account.add(Kind::Context, bytes));

@@ -51,7 +51,7 @@ pub unsafe extern "C" fn dispatch(
 fn taking() -> Result<&'static Process> {
     let process = process::attached()?;
     if Lane::Work.is_closed() {
-        process.wake(Lane::Work)?;
+        gate::enter(Lane::Work)?;
     }
     Ok(process)
 }

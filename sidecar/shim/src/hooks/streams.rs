@@ -9,8 +9,9 @@ use crate::status::Result;
 
 pub fn create(call: &Call, out: Pointer<Stream>) -> Result {
     call.forward()?;
-    if let (Some(process), Some(stream)) = (process::get(), out.read()) {
-        let context = stream.context().unwrap_or_default();
+    if let (Some(process), Some(stream)) = (process::get(), out.read())
+        && let Ok(context) = stream.context()
+    {
         process.books().streams.insert(stream, context);
     }
     Ok(())
