@@ -88,3 +88,10 @@ def test_a_cuda_program_with_its_own_allocator_is_held_to_the_budget(machine, bu
 def test_the_agent_does_not_keep_a_process_whose_own_threads_have_ended(run, build):
     done = run.execute(build("orphan"))
     assert (done.returncode, done.stdout.split()) == (0, ["Threads:", "2"])
+
+
+def test_once_cuda_starts_new_goes_straight_to_the_programs_allocator(run, build):
+    cxx = require(ctypes.util.find_library("stdc++"), "libstdc++6")
+    if "NOW" in run.output("sh", "-c", 'readelf -d "$(cc -print-file-name="$0")"', cxx):
+        pytest.skip("this C++ library is bound read-only, which the shim leaves alone")
+    assert run.output(build("newer", "-lcuda", f"-l:{cxx}")).split() == ["shim", "libc.so.6"]

@@ -105,10 +105,8 @@ impl Object {
     pub fn at(address: usize) -> Option<Self> {
         let mut found = None;
         visit(&mut |info| {
-            // SAFETY: the loader gives that many headers there, valid during the visit.
-            let headers = unsafe { slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) };
             let offset = (address as u64).wrapping_sub(info.dlpi_addr);
-            if headers.iter().any(|header| {
+            if headers(info).iter().any(|header| {
                 header.p_type == libc::PT_LOAD && offset.wrapping_sub(header.p_vaddr) < header.p_memsz
             }) {
                 found = Some(Self::from(info));
@@ -157,9 +155,15 @@ impl From<&libc::dl_phdr_info> for Object {
     }
 }
 
+pub fn headers(info: &libc::dl_phdr_info) -> &[libc::Elf64_Phdr] {
+    // SAFETY: the loader gives that many headers there, valid for as long as its record is.
+    unsafe { slice::from_raw_parts(info.dlpi_phdr, info.dlpi_phnum.into()) }
+}
+
 type Visitor<'a> = &'a mut dyn FnMut(&libc::dl_phdr_info) -> ControlFlow<()>;
 
-fn visit(mut visitor: Visitor) {
+/// Shows `visitor` each object, none of which is unloaded meanwhile.
+pub fn visit(mut visitor: Visitor) {
     unsafe extern "C" fn each(info: *mut libc::dl_phdr_info, _: usize, visitor: *mut c_void) -> c_int {
         // SAFETY: the loader passes a valid record, and the pointer that it was given below.
         unsafe { (*visitor.cast::<Visitor>())(&*info) }.is_break().into()

@@ -158,11 +158,11 @@ macro_rules! gated {
 }
 
 /// A stub that only tests the gate, so that the call still wakes a parked process, and jumps to the driver.
-/// Four in five of PyTorch's calls are of this kind.
+/// Four in five of PyTorch's calls are of this kind, so these share a page with `malloc`.
 macro_rules! peeking {
     ($name:ident, $index:literal) => {
         stub!(
-            #[cfg_attr(not(test), unsafe(no_mangle))] $name, $index,
+            #[cfg_attr(not(test), unsafe(no_mangle))] #[unsafe(link_section = ".text.gpuslice_hot")] $name, $index,
             [
                 "cmp byte ptr [rip + {closed} + {lane}], 0",
                 "jne 3f",

@@ -9,10 +9,10 @@ use gpuslice_ledger::Kind;
 use crate::books::ContextEntry;
 use crate::call::{Call, Pointer};
 use crate::cuda::{self, Context, Device};
-use crate::gate;
 use crate::os::lock;
 use crate::process::{self, Card, DEFAULT_STACK, Process};
 use crate::status::{Failure, Result};
+use crate::{gate, host};
 
 pub fn init(call: &Call) -> Result {
     static STARTED: AtomicBool = AtomicBool::new(false);
@@ -20,6 +20,7 @@ pub fn init(call: &Call) -> Result {
     call.forward()?;
     if !STARTED.swap(true, Relaxed) {
         process::stand_down_at_exit();
+        host::shortcut::take();
     }
     Ok(())
 }

@@ -91,6 +91,7 @@ macro_rules! counted {
             }
 
             #[cfg_attr(not(test), unsafe(no_mangle))]
+            #[unsafe(link_section = ".text.gpuslice_hot")]
             unsafe extern "C" fn $name($($parameter: $type),*) -> $result {
                 // SAFETY: as above.
                 unsafe { if $size < COUNTED_FROM { next($($parameter),*) } else { counting($($parameter),*) } }

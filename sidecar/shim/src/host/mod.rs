@@ -2,6 +2,7 @@
 
 mod cgroup;
 mod heap;
+pub mod shortcut;
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
