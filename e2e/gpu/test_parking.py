@@ -3,6 +3,7 @@
 import statistics
 
 import pytest
+from harness.process import START_TIMEOUT
 from harness.run import Run
 from harness.units import GIB, MIB, mib, verdict
 from harness.watch import MODULE_OVERSHOOT, Peak, describe_counters
@@ -95,3 +96,42 @@ def test_a_wake_beside_a_busy_notebook_is_refused_and_succeeds_once_there_is_roo
         assert answer["sum"] is None, "there was no room, so the call gets out-of-memory"
         busy.quit()
         assert sleeper.ask("checksum")["sum"] == checksum
+
+
+@pytest.mark.parks
+@pytest.mark.parametrize("allocator", ["expandable_segments:True", "backend:cudaMallocAsync"])
+def test_two_notebooks_with_another_allocator_take_turns_and_exit_while_parked(allocator, figure):
+    with Run(4 * GIB) as run:
+        notebooks = [run.python("notebook", PYTORCH_CUDA_ALLOC_CONF=allocator) for _ in range(2)]
+        for notebook in notebooks:
+            notebook.ready().ask("hold", MIB)
+        checksums = [notebook.ask("hold", 2 * GIB)["sum"] for notebook in notebooks]
+        assert None not in checksums
+        assert [notebook.ask("checksum")["sum"] for notebook in notebooks] == checksums
+        counters = run.status()["counters"]
+        figure(describe_counters(counters))
+        assert counters["wakes"] >= 2 and counters["refusals"] == 0
+        for notebook in notebooks:
+            notebook.quit()
+
+
+@pytest.mark.parks
+def test_a_parked_process_wakes_with_the_sidecar_down(figure):
+    with Run(4 * GIB) as run:
+        process = run.python("notebook")
+        checksum = process.ready().ask("hold", 400 * MIB)["sum"]
+        park(run, process)
+        with run.sidecar_stopped():
+            answer = process.ask("checksum")
+        figure(f"answered after {answer['seconds']:.1f} s")
+        assert (answer["sum"], process.stderr) == (checksum, "")
+
+
+def test_a_process_that_has_started_nccl_is_not_parked():
+    with Run(4 * GIB) as run:
+        process = run.python("one_rank")
+        process.expect("result", START_TIMEOUT)
+        run.gpuslice("reclaim", "--force")
+        (entry,) = run.status()["processes"]
+        assert "nccl-or-rdma" in entry["cannot_park"] and entry["state"] != "parked"
+        process.quit()

@@ -76,6 +76,15 @@ def test_a_destroyed_pool_stays_charged_until_its_last_free(fenced):
     assert fenced.await_exact() == CONTEXT
 
 
+def test_a_destroyed_pool_that_is_in_use_stays_charged_where_nvml_cannot_tell(unmeasured):
+    worker = unmeasured.worker()
+    pool = worker.cuMemPoolCreate(OUT, ON_CARD)
+    worker.cuMemAllocFromPoolAsync(OUT, 2 * GIB, pool, 0)
+    worker.cuMemPoolDestroy(pool)
+    with pytest.raises(OutOfMemory):
+        worker.allocate(GIB)
+
+
 def test_freeing_twice_or_inside_a_block_credits_nothing(unmeasured):
     worker = unmeasured.worker()
     kept, freed = worker.allocate(GIB), worker.allocate(GIB)

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -101,6 +102,24 @@ class Run:
 
     def status(self) -> Any:
         return json.loads(self.gpuslice("status", "--json"))
+
+    @contextlib.contextmanager
+    def sidecar_stopped(self) -> Iterator[None]:
+        """The run's sidecar answers nobody during a `with` block."""
+        (pid,) = (
+            int(path.parent.name) for path in Path("/proc").glob("[0-9]*/cmdline") if self._is_sidecar(path)
+        )
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(pid, signal.SIGCONT)
+
+    def _is_sidecar(self, command_line: Path) -> bool:
+        with contextlib.suppress(OSError):
+            words = command_line.read_bytes().split(b"\0")
+            return words[1:2] == [b"sidecar"] and f"--run-of={self._shell.pid}".encode() in words
+        return False
 
     def _includes(self, pid: int) -> bool:
         if pid not in self._is_member:

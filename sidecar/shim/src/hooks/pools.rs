@@ -127,17 +127,19 @@ pub fn destroy(call: &Call, handle: Handle) -> Result {
     let Some(process) = process::get() else { return call.forward() };
     let mut pools = lock(&process.meter.pools);
     let Some(at) = pools.iter().position(|pool| pool.handle == handle) else { return call.forward() };
-    let reserved = {
+    let (reserved, in_use) = {
         let _relaxed = Relaxed::new();
-        cuda::pool_reserved(handle).unwrap_or_default()
+        (cuda::pool_reserved(handle).unwrap_or_default(), cuda::pool_used(handle) != Ok(Bytes::ZERO))
     };
     call.forward()?;
     let card = pools.swap_remove(at).card;
     // Its memory stays until its last allocation is freed, and from now on only NVML can tell when.
+    // Where NVML will not, it stays charged for good.
+    let for_good = in_use && !process.meter.is_trusted(card);
     process.enter(card, |books| {
         books.accounts.on(card, |account| {
             account.remove(Kind::Pools, reserved);
-            account.presume(reserved);
+            if for_good { account.add(Kind::Allocated, reserved) } else { account.presume(reserved) }
         });
     });
     drop(pools);
