@@ -8,7 +8,9 @@ use gpuslice_api::Bytes;
 
 use crate::layout::Slot;
 use crate::life::{Life, Phase};
-use crate::{Blocker, Flag, Flags, Holding, Ledger, LedgerError, Note, State, account, now, reaper, sys};
+use crate::{
+    Blocker, Flag, Flags, Holding, Kind, Ledger, LedgerError, Note, State, account, now, reaper, sys,
+};
 
 /// The right to write one slot. It lasts as long as the thread that took it.
 #[derive(Clone, Copy)]
@@ -93,6 +95,7 @@ impl Seat {
     }
 
     /// Sets the charge on `card`, whatever the budget. One thread at a time.
+    #[inline]
     pub fn set_charge(self, card: usize, bytes: Bytes) {
         let Some(own) = self.charge_word(card) else { return };
         let before = account::charge(own);
@@ -108,12 +111,19 @@ impl Seat {
     }
 
     /// Publishes the breakdown of a charge. Its total is not read.
-    #[inline(always)]
     pub fn describe(self, card: usize, holding: &Holding) {
         let Some(cell) = self.slot.cards.get(card) else { return };
         cell.kinds.iter().zip(&holding.kinds).for_each(|(size, bytes)| size.set(*bytes));
         cell.shrinkable.set(holding.shrinkable);
         cell.away.set(holding.away);
+    }
+
+    /// Publishes one kind of a charge's breakdown.
+    #[inline(always)]
+    pub fn describe_kind(self, card: usize, kind: Kind, bytes: Bytes) {
+        if let Some(size) = self.slot.cards.get(card).and_then(|cell| cell.kinds.get(kind as usize)) {
+            size.set(bytes);
+        }
     }
 
     /// Publishes the process's state.

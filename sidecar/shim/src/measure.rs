@@ -76,10 +76,10 @@ impl Meter {
     /// Whether the driver may have taken memory by itself that an allocation should know of first.
     /// `new_height` says that the process would then hold more than it ever has.
     #[inline]
-    pub fn is_due(&self, card: CardIndex, new_height: bool) -> bool {
+    pub fn is_due(&self, card: CardIndex, new_height: impl FnOnce() -> bool) -> bool {
         self.dials.get(card).is_some_and(|dial| {
             let stale = || now().saturating_sub(Duration::from_micros(dial.time.load(Relaxed))) > FRESH;
-            dial.work.load(Relaxed) != gate::work_done() && (new_height || stale())
+            dial.work.load(Relaxed) != gate::work_done() && (new_height() || stale())
         })
     }
 

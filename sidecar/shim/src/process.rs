@@ -6,7 +6,7 @@ use std::sync::{Arc, Condvar, Mutex, OnceLock, PoisonError};
 use std::time::Duration;
 
 use gpuslice_api::{Bytes, CardUuid};
-use gpuslice_ledger::Seat;
+use gpuslice_ledger::{Kind, Seat};
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use crate::books::{Accounts, Books, CardIndex};
@@ -184,14 +184,17 @@ impl Process {
 
     /// The calling thread's context and its card. Without one, the error is what the driver would give.
     #[inline(always)]
-    pub fn here(&self) -> Result<(&Card, Context)> {
+    pub fn here(&'static self) -> Result<(&'static Card, Context)> {
         let (context, ended) = (Context::current().unwrap_or_default(), self.contexts_ended.load(Acquire));
-        let (last, last_ended, mut device) = arch::local().context.get();
-        if (last, last_ended) != (context, ended) || context == Context::default() {
-            device = Device::current()?;
-            arch::local().context.set((context, ended, device));
+        let last = &arch::local().context;
+        match last.get() {
+            (known, then, Some(card)) if (known, then) == (context, ended) => Ok((card, context)),
+            _ => {
+                let card = self.card(Device::current()?)?;
+                last.set((context, ended, Some(card)));
+                Ok((card, context))
+            }
         }
-        Ok((self.card(device)?, context))
     }
 
     /// Changes the books, and publishes a card's charge.
@@ -203,7 +206,17 @@ impl Process {
         result
     }
 
+    /// The same in fewer steps, for a change to one kind of data alone.
     #[inline(always)]
+    pub fn enter_data(&self, card: CardIndex, kind: Kind, change: impl FnOnce(&mut Books)) {
+        let mut books = self.books();
+        change(&mut books);
+        if let Some(account) = books.accounts.get(card) {
+            self.seat.describe_kind(card, kind, account.of(kind));
+            self.seat.set_charge(card, account.total());
+        }
+    }
+
     pub fn publish(&self, books: &Books, card: CardIndex) {
         if let Some(account) = books.accounts.get(card) {
             let holding = account.holding();

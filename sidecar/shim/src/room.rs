@@ -1,12 +1,13 @@
 //! Reserving room in the budget before the driver is called, and waiting for it when there is none.
 
 use std::fmt::Write;
+use std::mem::ManuallyDrop;
 use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use gpuslice_api::{Bytes, Reclaim};
-use gpuslice_ledger::{Verdict, Want, now};
+use gpuslice_ledger::{Kind, Verdict, Want, now};
 
 use crate::books::Books;
 use crate::os::{self, lock};
@@ -65,6 +66,16 @@ impl Reservation<'_> {
         self.spend(self.bytes, change)
     }
 
+    /// The same, where `change` charges one kind of data alone.
+    #[inline(always)]
+    pub fn commit_data(self, kind: Kind, change: impl FnOnce(&mut Books)) {
+        let Self { process, card, bytes } = *ManuallyDrop::new(self);
+        process.enter_data(card.index, kind, |books| {
+            books.accounts.on(card.index, |account| account.unreserve(bytes));
+            change(books);
+        });
+    }
+
     /// Turns all of the room into what the card's pools and graphs now hold.
     pub fn commit_to_pools(mut self) {
         let bytes = std::mem::take(&mut self.bytes);
@@ -109,10 +120,9 @@ impl Process {
             return Some(reservation());
         }
         let mut books = self.books();
-        let new_height = books
-            .accounts
-            .get(card.index)
-            .is_some_and(|account| account.total() + bytes > account.high_water);
+        let new_height = || {
+            books.accounts.get(card.index).is_some_and(|account| account.total() + bytes > account.high_water)
+        };
         if self.meter.is_due(card.index, new_height) {
             drop(books);
             self.measure(card);

@@ -10,8 +10,9 @@ use std::time::Duration;
 
 use gpuslice_api::Bytes;
 
-use crate::cuda::{Context, Device};
+use crate::cuda::Context;
 use crate::gate::{self, Lane, Thread};
+use crate::process::Card;
 use crate::table::{ALL, Function, KNOWN};
 use crate::{driver, exec, hooks, lookup};
 
@@ -25,8 +26,8 @@ pub const REGISTER_WORDS: usize = 6;
 pub struct Local {
     /// Its counters at the gate. The stubs read this, at offset 0.
     pub thread: Cell<Option<&'static Thread>>,
-    /// The context that it last allocated in, `Process::contexts_ended` then, and that context's device.
-    pub context: Cell<(Context, u32, Device)>,
+    /// The context that it last allocated in, `Process::contexts_ended` then, and that context's card.
+    pub context: Cell<(Context, u32, Option<&'static Card>)>,
     /// Host bytes allocated since the heap was last looked at.
     pub allocated: Cell<usize>,
     /// It is looking up the allocator, and must not do so again from within.

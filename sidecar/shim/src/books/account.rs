@@ -94,20 +94,27 @@ impl Account {
         self.leaving -= bytes;
     }
 
+    #[inline(always)]
     pub fn add(&mut self, kind: Kind, bytes: Bytes) {
-        self.set(kind, self.of(kind) + bytes);
+        let Some(held) = self.kinds.get_mut(kind as usize) else { return };
+        *held += bytes;
+        self.known += bytes;
+        self.came = self.came.wrapping_add(bytes.get());
     }
 
+    #[inline(always)]
     pub fn remove(&mut self, kind: Kind, bytes: Bytes) {
-        self.set(kind, self.of(kind) - bytes);
+        let Some(held) = self.kinds.get_mut(kind as usize) else { return };
+        let bytes = bytes.min(*held);
+        *held -= bytes;
+        self.known -= bytes;
+        self.went = self.went.wrapping_add(bytes.get());
     }
 
     pub fn set(&mut self, kind: Kind, bytes: Bytes) {
-        let Some(held) = self.kinds.get_mut(kind as usize) else { return };
-        self.came = self.came.wrapping_add((bytes - *held).get());
-        self.went = self.went.wrapping_add((*held - bytes).get());
-        self.known = self.known - *held + bytes;
-        *held = bytes;
+        let held = self.of(kind);
+        self.add(kind, bytes - held);
+        self.remove(kind, held - bytes);
     }
 
     /// Charges memory that the driver has taken, or not yet given back, until a measurement says otherwise.

@@ -31,11 +31,12 @@ pub struct Blocks {
 }
 
 /// How many pages a block fills, and the pages at its ends that it only partly covers.
-fn pages(address: u64, bytes: Bytes) -> (u64, impl Iterator<Item = u64>) {
+#[inline(always)]
+fn pages(address: u64, bytes: Bytes) -> (u64, [Option<u64>; 2]) {
     let (page, end) = (PAGE.get(), address.saturating_add(bytes.get()));
     let head = (!address.is_multiple_of(page)).then_some(address / page);
     let tail = (!end.is_multiple_of(page)).then_some(end / page).filter(|tail| Some(*tail) != head);
-    ((end / page).saturating_sub(address.div_ceil(page)), head.into_iter().chain(tail))
+    ((end / page).saturating_sub(address.div_ceil(page)), [head, tail])
 }
 
 impl Block {
@@ -50,6 +51,7 @@ impl Blocks {
     pub fn insert(&mut self, address: u64, block: Block) -> (Option<Block>, Bytes) {
         let (mut new, partial) = pages(address, block.bytes);
         for page in partial {
+            let Some(page) = page else { continue };
             let sharers = self.sharers.entry(page).or_default();
             new += u64::from(*sharers == 0);
             *sharers += 1;
@@ -80,6 +82,7 @@ impl Blocks {
     pub fn leave_pages(&mut self, address: u64, block: Block) -> Bytes {
         let (mut freed, partial) = pages(address, block.bytes);
         for page in partial {
+            let Some(page) = page else { continue };
             match self.sharers.entry(page) {
                 Entry::Occupied(sharers) if *sharers.get() <= 1 => freed += u64::from(sharers.remove()),
                 Entry::Occupied(mut sharers) => *sharers.get_mut() -= 1,

@@ -27,7 +27,7 @@ fn take(
     call.forward()?;
     if let Some(address) = out.read().filter(|address| *address != 0) {
         let block = Block { bytes: actual(), card: card.index, kind, context };
-        reservation.commit(|books| books.add_block(address, block));
+        reservation.commit_data(kind, |books| books.add_block(address, block));
     }
     Ok(())
 }
@@ -76,7 +76,7 @@ fn give(process: &Process, call: &Call, address: u64, later: bool) -> Result {
         process.seat.await_importers();
     }
     if let Some(block) = block {
-        process.enter(block.card, |books| {
+        process.enter_data(block.card, block.kind, |books| {
             books.accounts.on(block.card, |account| account.end_leaving(block.span()));
             if result.is_err() {
                 return books.blocks.put_back(address, block);

@@ -31,7 +31,7 @@ impl Count for u64 {
 fn slice(device: Device, up_to_date: bool) -> Result<(Bytes, Bytes)> {
     let process = process::attached()?;
     let Ok(card) = process.find_card(device)? else { return Ok(Default::default()) };
-    if up_to_date && process.meter.is_due(card.index, false) {
+    if up_to_date && process.meter.is_due(card.index, || false) {
         process.measure(card);
     } else if up_to_date {
         process.measure_pools(card, |_| ());
