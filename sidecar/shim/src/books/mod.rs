@@ -10,7 +10,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use self::account::Account;
 pub use self::blocks::{Block, Blocks, PAGE};
-pub use self::mapped::{Id, Mapped};
+pub use self::mapped::Id;
+use self::mapped::Mapped;
 use crate::cuda::{Context, Device, Handle, Stream};
 
 /// A card's index in the grant.

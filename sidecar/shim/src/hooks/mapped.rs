@@ -3,8 +3,9 @@
 use gpuslice_api::Bytes;
 use gpuslice_ledger::Kind;
 
-use super::{sharing, taking};
-use crate::books::{Books, Id, Mapped};
+use super::sharing::noting;
+use super::taking;
+use crate::books::{Books, Id};
 use crate::call::{Call, Pointer};
 use crate::cuda::{Handle, Properties};
 use crate::process::{self, Process};
@@ -25,22 +26,16 @@ pub fn create(call: &Call, out: Pointer<Handle>, bytes: Bytes, properties: Point
     Ok(())
 }
 
-/// Makes the call, and notes it if it succeeds.
-fn noting(call: &Call, note: impl FnOnce(&mut Mapped)) -> Result {
-    let process = process::attached()?;
-    call.forward().map(|()| note(&mut process.books().mapped))
-}
-
 pub fn import(call: &Call, out: Pointer<Handle>) -> Result {
-    sharing::noting(call, |books| books.mapped.create(out.read().unwrap_or_default(), None))
+    noting(call, |books| books.mapped.create(out.read().unwrap_or_default(), None))
 }
 
 pub fn retain(call: &Call, out: Pointer<Handle>, address: u64) -> Result {
-    noting(call, |mapped| mapped.retain(out.read().unwrap_or_default(), address))
+    noting(call, |books| books.mapped.retain(out.read().unwrap_or_default(), address))
 }
 
 pub fn map(call: &Call, address: u64, _bytes: Bytes, _offset: Bytes, handle: Handle) -> Result {
-    noting(call, |mapped| mapped.map(address, handle))
+    noting(call, |books| books.mapped.map(address, handle))
 }
 
 pub fn release(call: &Call, handle: Handle) -> Result {
