@@ -1,5 +1,7 @@
 """A process that is asked for its caches at a bad moment harms neither itself nor the waiter."""
 
+from functools import partial
+
 import pytest
 from harness.hoarding import cached, hoarder, slow_sweeper
 from harness.paths import GPUSLICE
@@ -87,8 +89,12 @@ def hold_the_allocator_until_a_fork_begins():
 
 def test_victims_that_exit_at_any_moment_of_constant_sweeps_end_cleanly(run):
     run.start("sh", "-c", 'while "$0" reclaim --force >/dev/null; do :; done', GPUSLICE)
-    for _ in range(25):
+    for turn in range(25):
         victim = hoarder(run, BLOCK)
+        # A short life may fall between two sweeps, so some stay until they have met one.
+        if turn % 2:
+            wait_for(partial(cached, victim), 0)
+            victim.do(f"_ = torch.empty({BLOCK}); del _")
         victim.do("fork()")
         done = victim.finish()
         assert (done.returncode, done.stderr) == (0, "")
