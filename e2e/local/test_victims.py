@@ -74,7 +74,7 @@ forking = threading.Event()
 
 @gpuslice.on_pressure
 def hold_the_allocator_until_a_fork_begins():
-    with torch.cuda.allocator._lock:
+    with torch.cuda.allocator.lock:
         say("sweeping")
         forking.wait()
 """
@@ -82,9 +82,15 @@ def hold_the_allocator_until_a_fork_begins():
     reclaim = run.begin_reclaim("caches")
     assert victim.result() == "sweeping"
     victim.do("os.register_at_fork(before=forking.set)")
-    assert victim.do("fork('torch.cuda.allocator._lock.acquire(timeout=1)')")[1]
+    assert victim.do("fork('torch.cuda.allocator.lock.acquire(timeout=1)')")[1]
     assert reclaim.wait() == 0
     assert run.await_exact() == CONTEXT
+
+
+def cached_once_awake(victim):
+    """A victim that was parked before its sweep keeps its cache until it is back."""
+    victim.cuCtxSynchronize()
+    return cached(victim)
 
 
 def test_victims_that_exit_at_any_moment_of_constant_sweeps_end_cleanly(run):
@@ -93,7 +99,7 @@ def test_victims_that_exit_at_any_moment_of_constant_sweeps_end_cleanly(run):
         victim = hoarder(run, BLOCK)
         # A short life may fall between two sweeps, so some stay until they have met one.
         if turn % 2:
-            wait_for(partial(cached, victim), 0)
+            wait_for(partial(cached_once_awake, victim), 0)
             victim.do(f"_ = torch.empty({BLOCK}); del _")
         victim.do("fork()")
         done = victim.finish()

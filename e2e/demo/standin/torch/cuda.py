@@ -52,11 +52,11 @@ class Allocator:
         self.initialized = False
         self.reserved = 0
         self._cached: list[Block] = []
-        self._lock = threading.RLock()
+        self.lock = threading.RLock()
 
     def take(self, size: int) -> Block:
         device = current_device()
-        with self._lock:
+        with self.lock:
             for block in self._cached:
                 if (block.size, block.device) == (size, device):
                     self._cached.remove(block)
@@ -71,11 +71,11 @@ class Allocator:
             return Block(address.value, size, device)
 
     def keep(self, block: Block) -> None:
-        with self._lock:
+        with self.lock:
             self._cached.append(block)
 
     def release(self) -> None:
-        with self._lock:
+        with self.lock:
             while self._cached:
                 current_device()
                 block = self._cached.pop()
@@ -95,4 +95,5 @@ def empty_cache() -> None:
 
 
 def memory_reserved() -> int:
-    return allocator.reserved
+    with allocator.lock:
+        return allocator.reserved
