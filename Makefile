@@ -34,8 +34,7 @@ demo: $(TOOLS)
 
 test: dist-pod simulator
 	cargo test --locked --workspace
-	$(VENV)/bin/pytest -q e2e/simulator
-	$(VENV)/bin/pytest -q e2e/local
+	$(VENV)/bin/pytest -q e2e/simulator e2e/local
 	e2e/engine/run
 
 e2e: dist simulator
@@ -48,9 +47,8 @@ lint: $(TOOLS)
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy sidecar/python sidecar/shim/src/frameworks.py packaging
 	MYPYPATH=e2e/demo/standin $(VENV)/bin/mypy e2e/demo/*.py e2e/demo/standin/torch
-	$(VENV)/bin/mypy e2e/gpu/harness e2e/benchmarks/*.py
-	$(VENV)/bin/mypy e2e/gpu/kubelet
-	$(VENV)/bin/mypy e2e/cluster/harness e2e/cluster/conftest.py e2e/cluster/workloads
+	$(VENV)/bin/mypy e2e/kit/*.py e2e/kit/cluster e2e/benchmarks/*.py e2e/gpu/kubelet e2e/cluster/conftest.py \
+		e2e/cluster/workloads e2e/kit/programs/orders.py
 	e2e/cluster/lint
 
 dist: dist-pod dist-plugin

@@ -17,7 +17,7 @@ SIZES = {"small": "4 KiB", "page": "2 MiB"}
 
 def gate() -> Iterator[str]:
     program = linked_program("gate")
-    with team(6, lambda run: run.start(program)) as (_, sides):
+    with team(6, lambda run: run.workload(program)) as (_, sides):
         pin(sides)
         for call, what in GATE_CALLS.items():
             for route, how in ROUTES.items():
@@ -26,7 +26,7 @@ def gate() -> Iterator[str]:
 
 def allocate() -> Iterator[str]:
     program = linked_program("allocate")
-    with team(6, lambda run: run.start(program, 100_000, 1)) as (_, sides):
+    with team(6, lambda run: run.workload(program, 100_000, 1)) as (_, sides):
         pin(sides)
         for size, shown in SIZES.items():
             samples = take_turns(sides, size, 1.5)
@@ -37,7 +37,7 @@ def allocate() -> Iterator[str]:
 
 def threads() -> Iterator[str]:
     program = linked_program("allocate")
-    with team(6, lambda run: run.start(program, 1, 16)) as (_, sides):
+    with team(6, lambda run: run.workload(program, 1, 16)) as (_, sides):
         for size, shown in SIZES.items():
             samples = take_turns(sides, size, 2)
             yield added_row(f"Allocate + free {shown}, as each of 16 threads sees it", samples, "ns", 1000, 0)

@@ -1,16 +1,13 @@
-#!/usr/bin/env python3
 """Times the built controller's filter and webhook over loopback, each beside a pod that it leaves alone."""
 
 from __future__ import annotations
 
 import argparse
 import base64
-import contextlib
 import json
 import os
 import random
 import re
-import socket
 import ssl
 import statistics
 import subprocess
@@ -22,8 +19,10 @@ from pathlib import Path
 
 import fleet
 from fleet import Fleet, Object
+from kit.paths import PLUGIN
+from kit.ports import free_port
+from kit.waiting import wait_until
 
-PLUGIN = Path(__file__).resolve().parents[2] / "dist/bin/gpuslice-plugin"
 PODS_A_NODE = 10
 START_SECONDS = 300
 
@@ -98,19 +97,13 @@ def encode(body: Object) -> bytes:
     return json.dumps(body, separators=(",", ":")).encode()
 
 
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return int(server.getsockname()[1])
-
-
 def await_lists(controller: subprocess.Popen[bytes], port: int) -> None:
-    deadline = time.monotonic() + START_SECONDS
-    while controller.poll() is None and time.monotonic() < deadline:
-        with contextlib.suppress(ConnectionRefusedError):
-            if "Error" not in json.loads(filters(port, [])[1].send()):
-                return
-        time.sleep(0.1)
-    raise SystemExit("the controller ended, or never listed the cluster")
+    def has_listed() -> bool:
+        if controller.poll() is not None:
+            raise SystemExit("the controller ended")
+        return "Error" not in json.loads(filters(port, [])[1].send())
+
+    wait_until(has_listed, "the controller to list the cluster", START_SECONDS, ConnectionRefusedError)
 
 
 def measure(api: Fleet, kubeconfig: Path, rounds: int) -> None:
@@ -139,7 +132,7 @@ def measure(api: Fleet, kubeconfig: Path, rounds: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(prog="e2e/benchmarks/controller", description=__doc__)
     parser.add_argument("--nodes", type=int, default=5000, help="each has 8 cards and 10 pods")
     parser.add_argument("--rounds", type=int, default=1000)
     options = parser.parse_args()

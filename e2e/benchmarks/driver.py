@@ -5,7 +5,7 @@ import functools
 import os
 from pathlib import Path
 
-from harness.programs import build
+from kit.compiler import SHARED, compiled
 
 PROGRAMS = Path(__file__).parent / "programs"
 
@@ -19,15 +19,15 @@ def describe() -> str:
 
 
 def linked_program(name: str) -> Path:
-    return build("cc", PROGRAMS / f"{name}.c", ["-pthread"], libraries=[_library()])
+    return compiled("cc", PROGRAMS / f"{name}.c", "-O2", "-pthread", _library())
 
 
 def plain_program(name: str) -> Path:
-    return build("cc", PROGRAMS / f"{name}.c")
+    return compiled("cc", PROGRAMS / f"{name}.c", "-O2")
 
 
 def shared_library(name: str) -> Path:
-    return build("cc", PROGRAMS / f"{name}.c", ["-shared", "-fPIC", "-ldl"])
+    return compiled("cc", PROGRAMS / f"{name}.c", "-O2", *SHARED, "-ldl")
 
 
 @functools.cache

@@ -10,10 +10,11 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
+from kit.sizes import SLICE_MIB
+
 Object = dict[str, Any]
 CARDS = 8
 SLICES_A_CARD = 90
-SLICE_MIB = 256
 
 
 def pod(name: str, slices: int, cards: int = 1) -> Object:

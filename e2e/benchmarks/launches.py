@@ -1,11 +1,13 @@
 """What the shim costs a PyTorch program whose speed is set by how fast it can launch kernels."""
 
-import sys
+import os
 from collections.abc import Iterator
 
 from driver import PROGRAMS, shared_library
-from harness.process import Process
-from harness.run import ROOT, WORKLOADS, Run
+from kit.machine import Host
+from kit.paths import FUNCTIONS, WORKLOADS
+from kit.run import Group, Run
+from kit.workload import Workload
 from table import Sides, paired_ratio_row, ratio_row, row
 from turns import pin, shim_run, take_turns, team
 
@@ -14,9 +16,9 @@ TARGET = 1.005
 PROCESSES_A_SIDE = 5
 
 
-def start(run: Run) -> Process:
-    command = [PROGRAMS / "launch_bound.py", shared_library("bypass"), ROOT / "sidecar/shim/functions.txt"]
-    return run.start(sys.executable, *command, PYTHONPATH=str(WORKLOADS), OMP_NUM_THREADS="1")
+def start(run: Group) -> Workload:
+    program = PROGRAMS / "launch_bound.py"
+    return run.workload(program, shared_library("bypass"), FUNCTIONS, PYTHONPATH=str(WORKLOADS))
 
 
 def separate() -> Iterator[str]:
@@ -29,7 +31,8 @@ def separate() -> Iterator[str]:
 
 
 def paired() -> Iterator[str]:
-    with shim_run() as run:
+    with Host(os.environ) as host:
+        run = shim_run(host)
         processes = [start(run) for _ in range(PROCESSES_A_SIDE)]
         for process in processes:
             process.ready()
@@ -43,19 +46,18 @@ def paired() -> Iterator[str]:
         yield bypass_row(run, processes[-1], found)
 
 
-def alternate(processes: list[Process], model: int) -> Sides[float]:
+def alternate(processes: list[Workload], model: int) -> Sides[float]:
     answers = [process.ask("alternate", model, 3000) for process in processes]
     return Sides(
         *([time for answer in answers for time in answer[side]] for side in ("plain", "control", "shim"))
     )
 
 
-def bypass_row(run: Run, process: Process, found: int) -> str:
+def bypass_row(run: Run, process: Workload, found: int) -> str:
     """If calls really go around the shim, it takes a busy process for an idle one."""
 
     def idle_seconds() -> float:
-        (entry,) = (entry for entry in run.status()["processes"] if entry["pid"] == process.pid)
-        return float(entry["idle_seconds"])
+        return float(run.entry(process)["idle_seconds"])
 
     process.ask("alternate", 0, 300)
     through = idle_seconds()

@@ -8,7 +8,7 @@ import calls
 import driver
 import launches
 import starts
-from harness.run import GPUSLICE
+from kit.paths import GPUSLICE
 from table import HEADER, chosen_rows
 
 ROWS = {

@@ -12,7 +12,8 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-GPUSLICE = Path(__file__).parents[2] / "dist/bin/gpuslice"
+from kit.run import run_command
+
 PROGRAM = Path(__file__).with_name("programs") / "serve.py"
 MODELS = ["resnet", "encoder", "policy"]
 SETUPS = ["copies", "mps", "graph", "eager", "shared", "nothing"]
@@ -90,7 +91,7 @@ def main() -> None:
         return [f"{model}:{setup}" for model in chosen.models for setup in setups if setup in chosen.setups]
 
     figures: Figures = {}
-    run = [GPUSLICE, "run", "--memory", "16Gi", "--"]
+    run = run_command(memory="16Gi")
     nothing = ["nothing:array", "nothing:tensor"] if "nothing" in chosen.setups else []
     # Each model has an engine of its own, so that its memory is its own.
     shared = [[step] for step in steps("shared")] or [[]]

@@ -10,25 +10,27 @@ import time
 from collections.abc import Iterator
 from typing import Callable
 
-from harness.process import Process
-from harness.run import Run
-from harness.units import GIB
+from kit.machine import Host
+from kit.run import Group, Run
+from kit.sizes import GIB
+from kit.workload import Workload
 from table import Sides
 
 # Far more than any benchmark takes, and within what a default simulated card has.
 BUDGET = 15 * GIB
 
 
-def shim_run() -> Run:
+def shim_run(host: Host) -> Run:
     """No reclaim between turns: the question is what a call costs, not what a wake does."""
-    return Run(BUDGET, "--idle-after", "1h", "--reclaim", "caches")
+    return host.run(memory=BUDGET, idle_after="1h", reclaim="caches")
 
 
 @contextlib.contextmanager
-def team(size: int, start: Callable[[Run], Process]) -> Iterator[tuple[Run, Sides[Process]]]:
+def team(size: int, start: Callable[[Group], Workload]) -> Iterator[tuple[Run, Sides[Workload]]]:
     """The shim's run, and that many processes a side: each has a speed of its own, so one is no sample."""
-    with Run(None) as plain, shim_run() as run:
-        sides: Sides[Process] = Sides([], [], [])
+    with Host(os.environ) as host:
+        plain, run = host.baseline(), shim_run(host)
+        sides: Sides[Workload] = Sides([], [], [])
         for _ in range(size):
             sides.plain.append(start(plain))
             sides.shim.append(start(run))
@@ -41,21 +43,21 @@ def team(size: int, start: Callable[[Run], Process]) -> Iterator[tuple[Run, Side
         yield run, sides
 
 
-def everyone(sides: Sides[Process]) -> list[Process]:
+def everyone(sides: Sides[Workload]) -> list[Workload]:
     return sides.plain + sides.control + sides.shim
 
 
-def pin(sides: Sides[Process]) -> None:
+def pin(sides: Sides[Workload]) -> None:
     """Puts every main thread on the same core. Threads that exist already, the shim's too, stay free."""
     core = max(os.sched_getaffinity(0))
     for process in everyone(sides):
         os.sched_setaffinity(process.pid, {core})
 
 
-def take_turns(sides: Sides[Process], command: str, seconds: float, scale: float = 1) -> Sides[float]:
+def take_turns(sides: Sides[Workload], command: str, seconds: float, scale: float = 1) -> Sides[float]:
     """Each process's median `time` for the command, over rounds in random order, for about that long."""
     processes = everyone(sides)
-    rounds: list[dict[Process, float]] = []
+    rounds: list[dict[Workload, float]] = []
     deadline = time.monotonic() + seconds
     while not rounds or time.monotonic() < deadline:
         order = random.sample(processes, len(processes))
@@ -65,7 +67,7 @@ def take_turns(sides: Sides[Process], command: str, seconds: float, scale: float
     levels = [statistics.median(times.values()) for times in rounds]
     typical = statistics.median(levels) * scale
 
-    def medians(group: list[Process]) -> list[float]:
+    def medians(group: list[Workload]) -> list[float]:
         return [
             typical * statistics.median(times[process] / level for times, level in zip(rounds, levels))
             for process in group
@@ -74,6 +76,6 @@ def take_turns(sides: Sides[Process], command: str, seconds: float, scale: float
     return Sides(medians(sides.plain), medians(sides.control), medians(sides.shim))
 
 
-def _has_shim(process: Process) -> bool:
+def _has_shim(process: Workload) -> bool:
     with open(f"/proc/{process.pid}/maps") as mappings:
         return "libgpuslice" in mappings.read()

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import pytest
-from harness import images
-from harness.inference import Inference
-from harness.install import TEST_VALUES, Install
-from harness.kube import Namespace, new_namespace
-from harness.machines import API_SERVER, OWN_CLUSTER, Daemon, Node
-from harness.pods import Pods
-from harness.torch import Torch
-from harness.witnesses import Witnesses
+from kit.cluster import images
+from kit.cluster.inference import Inference
+from kit.cluster.install import TEST_VALUES, Install
+from kit.cluster.kube import Namespace, new_namespace
+from kit.cluster.machines import API_SERVER, OWN_CLUSTER, Daemon, Node
+from kit.cluster.pods import Pods
+from kit.cluster.torch import Torch
+from kit.cluster.witnesses import Witnesses
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:

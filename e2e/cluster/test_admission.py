@@ -1,8 +1,8 @@
 """What the webhooks refuse, as kubectl's user sees it."""
 
 import pytest
-from harness.install import ACCESS, SLICES
-from harness.kube import Refused
+from kit.cluster.install import ACCESS, SLICES
+from kit.commands import Refused
 
 
 def refusal(namespace, pod):

@@ -6,8 +6,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness.install import CHART
-from harness.programs import REPOSITORY, run
+from kit.cluster.install import CHART
+from kit.commands import output
+from kit.paths import ROOT
 
 CASES = sorted(Path(__file__).with_name("alerts").glob("*.yaml"))
 RULES = Path(CHART, "monitoring/alerts.yaml").read_text()
@@ -18,19 +19,19 @@ needs_promtool = pytest.mark.skipif(
 
 def render(part):
     settings = f"--set=monitoring.{part}.enabled=true,monitoring.{part}.labels.release=mine"
-    rendered = run("helm", "template", CHART, "--kube-version=1.34.0", settings)
+    rendered = output("helm", "template", CHART, "--kube-version=1.34.0", settings)
     return "".join(text for text in rendered.split("---\n") if "release: mine" in text)
 
 
 @needs_promtool
 def test_the_rules_pass_their_unit_tests():
-    run("promtool", "test", "rules", *CASES)
+    output("promtool", "test", "rules", *CASES)
 
 
 def test_every_alert_is_tested_and_documented():
     alerts = set(re.findall(r"alert: (\w+)", RULES))
     fired = re.findall(r"alertname: (\w+)\n.*\n *exp_alerts:", "".join(case.read_text() for case in CASES))
-    documented = re.findall(r"`(Gpuslice\w+)`", (REPOSITORY / "docs/metrics.md").read_text())
+    documented = re.findall(r"`(Gpuslice\w+)`", (ROOT / "docs/metrics.md").read_text())
     assert alerts == set(fired) == set(documented)
 
 

@@ -3,7 +3,7 @@
 import subprocess
 from pathlib import Path
 
-from harness.pods import mount_from_node
+from kit.cluster.pods import mount_from_node
 
 SOURCE = Path(__file__).with_name("workloads") / "allocator.c"
 CASES = ["constructor", "cancellation", "dlerror"]

@@ -1,12 +1,11 @@
 """What the node does about memory that no shim holds to a budget."""
 
 import pytest
-from harness.kube import until
-from harness.plugin import WHOLE_CARD, Plugin, warnings
-from harness.process import WORKLOAD, process, stranger
+from kit.cluster.plugin import Plugin, warnings
+from kit.cluster.process import WORKLOAD, process, stranger
+from kit.sizes import CONTEXT_MIB, MIB, WHOLE_CARD
+from kit.waiting import wait_until
 
-MIB = 1 << 20
-CONTEXT_MIB = 518
 # Runs its arguments under a loader that reads no preload file, as a static or musl program's does not.
 UNSHIMMED = """
 import os, sys
@@ -38,7 +37,7 @@ def test_a_program_without_the_shim_is_named_and_its_pod_evicted_once_over_budge
 
     held = f"{1024 + CONTEXT_MIB} MiB of GPU-"
     for reason in ("GpuOverBudget", "GpuBudgetEviction"):
-        (message,) = until(reason, lambda reason=reason: warnings(namespace, "over", reason))
+        (message,) = wait_until(lambda reason=reason: warnings(namespace, "over", reason), reason)
         assert held in message and "its budget is 1024 MiB" in message
     (message,) = warnings(namespace, "within", "GpuBudgetUnenforced")
     assert "(pid 1)" in message and not warnings(namespace, "within", "GpuOverBudget")
@@ -60,7 +59,7 @@ def test_a_tampered_ledger_is_reported_and_spares_the_neighbours_figures(plugin,
         namespace.exec(
             "tamperer", "sh", "-c", "echo garbage | dd of=/run/gpuslice/shared/ledger conv=notrunc"
         )
-        (message,) = until("the event", lambda: warnings(namespace, "tamperer", "GpuBudgetUnenforced"))
+        (message,) = wait_until(lambda: warnings(namespace, "tamperer", "GpuBudgetUnenforced"), "the event")
         assert "ledger was overwritten" in message
         metrics = plugin.metrics()
     ours = {"namespace": namespace.name}

@@ -5,8 +5,8 @@ import time
 from base64 import b64decode, b64encode
 
 import pytest
-from harness.kube import Refused, until
-from harness.programs import run
+from kit.commands import Refused, output
+from kit.waiting import wait_until
 
 YEAR = 365 * 24 * 3600
 
@@ -51,7 +51,7 @@ def test_a_certificate_near_its_end_is_renewed_with_no_restart_and_no_refusal(
     before, (expiry, *_) = restarts(install), expiries(install)
     files = {name: tmp_path / name for name in ("tls.crt", "tls.key")}
     request = ["req", "-x509", "-newkey", "ed25519", "-nodes", "-days", "30", "-subj", "/CN=old"]
-    run("openssl", *request, "-out", files["tls.crt"], "-keyout", files["tls.key"])
+    output("openssl", *request, "-out", files["tls.crt"], "-keyout", files["tls.key"])
     store(install, {name: b64encode(path.read_bytes()).decode() for name, path in files.items()})
 
     def all_serve_a_new_one():
@@ -61,7 +61,7 @@ def test_a_certificate_near_its_end_is_renewed_with_no_restart_and_no_refusal(
             pytest.fail(f"a pod was refused meanwhile: {refusal}")
         return min(expiries(install)) > expiry
 
-    until("every replica to serve a new certificate", all_serve_a_new_one)
+    wait_until(all_serve_a_new_one, "every replica to serve a new certificate")
     assert expiries(install) == pytest.approx([time.time() + YEAR] * len(before), abs=600)
     assert is_trusted(install, stored(install)) and restarts(install) == before
 
@@ -69,6 +69,6 @@ def test_a_certificate_near_its_end_is_renewed_with_no_restart_and_no_refusal(
 def test_an_emptied_secret_gets_a_new_certificate_that_the_api_server_trusts(install):
     before = stored(install)
     store(install, None)
-    until("a new certificate", lambda: stored(install) not in (b"", before))
-    until("it to be published", lambda: is_trusted(install, stored(install)))
+    wait_until(lambda: stored(install) not in (b"", before), "a new certificate")
+    wait_until(lambda: is_trusted(install, stored(install)), "it to be published")
     install.await_webhook()

@@ -2,9 +2,10 @@
 
 import subprocess
 
-from harness.install import CHART
-from harness.kube import until
-from harness.programs import TOOLS, run
+from kit.cluster.install import CHART
+from kit.commands import output
+from kit.paths import TOOLS
+from kit.waiting import wait_until
 
 
 def may(install, *action):
@@ -52,10 +53,12 @@ def test_no_container_is_privileged_and_the_controllers_pod_is_restricted(instal
 
 def test_helm_3_installs_and_upgrades_it_and_either_helm_removes_it_whole(install, namespace, pods):
     def helm3(*arguments):
-        run(*install.namespace.command(str(TOOLS / "helm3/bin/helm"), *arguments))
+        output(*install.namespace.command(str(TOOLS / "helm3/bin/helm"), *arguments))
 
     def await_removal():
-        until("nothing to be left", lambda: not leftovers(install) and not install.namespace.items("pods"))
+        wait_until(
+            lambda: not leftovers(install) and not install.namespace.items("pods"), "nothing to be left"
+        )
         assert "gpuslice.io/cards" not in str(
             [node["metadata"].get("annotations") for node in namespace.items("nodes")]
         )

@@ -1,12 +1,13 @@
 """Pods of mixed sizes and card counts come and go in bursts, on more than the cards can hold at once."""
 
 import pytest
-from harness.churn import Churn
-from harness.install import SLICES
-from harness.kube import Refused, until
-from harness.leftovers import await_clean
-from harness.machines import CARD_MIB
-from harness.verdict import Shape
+from kit.cluster.churn import Churn
+from kit.cluster.install import SLICES
+from kit.cluster.leftovers import await_clean
+from kit.cluster.verdict import Shape
+from kit.commands import Refused
+from kit.sizes import CARD_MIB
+from kit.waiting import wait_until
 
 
 @pytest.mark.timeout(1500)
@@ -37,11 +38,11 @@ def test_a_quota_on_slices_counts_every_card_once(namespace, pods):
         return namespace.get("quota", "slices")["status"].get("used", {}).get(counted)
 
     namespace.kubectl("create", "quota", "slices", f"--hard={counted}=12")
-    until("the quota to count", used)
+    wait_until(used, "the quota to count")
     namespace.create(pods.pod("first", pods.container("a"), pods.container("b"), memory="1Gi", cards="2"))
     with pytest.raises(Refused, match="exceeded quota"):
         namespace.create(pods.pod("large", memory="1025Mi"))
     namespace.create(pods.pod("fits", memory="1Gi"))
-    until("both to be counted", lambda: used() == "12")
+    wait_until(lambda: used() == "12", "both to be counted")
     namespace.kubectl("delete", "pod", "first")
-    until("the slices to be free", lambda: namespace.create(pods.pod("large", memory="1025Mi")))
+    wait_until(lambda: namespace.create(pods.pod("large", memory="1025Mi")), "the slices to be free")

@@ -4,9 +4,10 @@ import re
 import shlex
 
 import pytest
-from harness.kube import Refused, until
-from harness.pods import IDLE
-from harness.process import WORKLOAD, answers, fills_budget, process
+from kit.cluster.pods import IDLE
+from kit.cluster.process import WORKLOAD, answers, fills_budget, process
+from kit.commands import Refused
+from kit.waiting import wait_until
 
 BUDGET_MIB = 2048
 
@@ -22,8 +23,8 @@ def running(module_namespace, pods):
         pods.container("bystander"),
     ]
     module_namespace.start(pods.pod("p", *containers, memory="2Gi", containers="app,entrypoint,static"))
-    until(
-        "the entrypoint", lambda: "ended" in module_namespace.kubectl("logs", "p", "--container=entrypoint")
+    wait_until(
+        lambda: "ended" in module_namespace.kubectl("logs", "p", "--container=entrypoint"), "the entrypoint"
     )
     return module_namespace
 
@@ -70,10 +71,10 @@ def test_the_sidecars_metrics_show_the_budget_and_its_use(running):
         return running.metrics("p", "gpuslice").value(metric) / 2**20
 
     assert mib("gpuslice_budget_bytes") == BUDGET_MIB
-    until("earlier processes' charges to end", lambda: mib("gpuslice_used_bytes") == 0)
+    wait_until(lambda: mib("gpuslice_used_bytes") == 0, "earlier processes' charges to end")
     with process(running, "p") as app:
         assert app("allocate 1024") == 0
-        until("the allocation to show", lambda: 1024 < mib("gpuslice_used_bytes") < BUDGET_MIB)
+        wait_until(lambda: 1024 < mib("gpuslice_used_bytes") < BUDGET_MIB, "the allocation to show")
 
 
 def test_the_sidecar_gets_cuda_and_the_python_package_but_no_preload_file(running):

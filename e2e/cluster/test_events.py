@@ -1,8 +1,9 @@
 """What `kubectl describe` and one scrape of the node say about a pod that runs out."""
 
-from harness.kube import until
-from harness.plugin import Plugin, warnings
-from harness.process import OUT_OF_MEMORY, process
+from kit.cluster.plugin import Plugin, warnings
+from kit.cluster.process import process
+from kit.waiting import wait_until
+from kit.worker import OUT_OF_MEMORY
 
 
 def test_refusals_make_one_event_and_the_pods_figures_last_as_long_as_it(install, namespace, pods, node):
@@ -10,7 +11,7 @@ def test_refusals_make_one_event_and_the_pods_figures_last_as_long_as_it(install
     namespace.start(pods.pod("p", memory="2Gi"))
     with process(namespace, "p") as app:
         assert [app("allocate 1024"), app("allocate 1024")] == [0, OUT_OF_MEMORY]
-        until("the event", lambda: "GpuOutOfMemory" in namespace.kubectl("describe", "pod", "p"))
+        wait_until(lambda: "GpuOutOfMemory" in namespace.kubectl("describe", "pod", "p"), "the event")
         assert [app("allocate 4096") for _ in range(20)] == [OUT_OF_MEMORY] * 20
         plugin.await_metric("gpuslice_pod_refusals_total", 21, **labels)
         metrics, (card,) = plugin.metrics(), namespace.status("p")["cards"]

@@ -2,13 +2,13 @@
 
 import re
 
-from harness.install import SLICES
-from harness.kube import until
-from harness.programs import REPOSITORY
+from kit.cluster.install import SLICES
+from kit.paths import ROOT
+from kit.waiting import wait_until
 
 
 def apply(namespace, pods, kind):
-    text = (REPOSITORY / f"manifests/example-{kind}.yaml").read_text()
+    text = (ROOT / f"manifests/example-{kind}.yaml").read_text()
     namespace.kubectl(
         "apply", "--filename=-", stdin=re.sub(r"image: .*", f"image: {pods.python_image}", text)
     )
@@ -29,13 +29,13 @@ def test_each_pod_of_the_deployment_sees_two_cards(namespace, pods):
     apply(namespace, pods, "deployment")
     namespace.kubectl("rollout", "status", "--timeout=90s", "deployment/gpuslice-example")
     logs = ["logs", "--selector=app=gpuslice-example", "--container=app"]
-    until("both to speak", lambda: namespace.kubectl(*logs).count("this pod sees") == 2)
+    wait_until(lambda: namespace.kubectl(*logs).count("this pod sees") == 2, "both to speak")
     assert namespace.kubectl(*logs) == "this pod sees 2 cards\n" * 2
 
 
 def test_the_job_ends_and_its_slices_are_counted_once(namespace, pods):
     namespace.kubectl("create", "quota", "slices", f"--hard=requests.{SLICES}=4")
-    until("the quota to count", lambda: namespace.get("quota", "slices").get("status"))
+    wait_until(lambda: namespace.get("quota", "slices").get("status"), "the quota to count")
     apply(namespace, pods, "job")
     namespace.kubectl("wait", "--for=condition=Complete", "--timeout=90s", "job/gpuslice-example")
     (pod,) = namespace.items("pods")

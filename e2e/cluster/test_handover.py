@@ -1,9 +1,10 @@
 """A node that is set up the other way in every respect. One change of values serves all, as each is slow."""
 
 import pytest
-from harness.kube import until
-from harness.plugin import WHOLE_CARD, Plugin
-from harness.process import WORKLOAD, answers, fills_budget, process, stranger
+from kit.cluster.plugin import Plugin
+from kit.cluster.process import WORKLOAD, answers, fills_budget, process, stranger
+from kit.sizes import WHOLE_CARD
+from kit.waiting import wait_until
 
 CARD = WHOLE_CARD - 4
 VALUES = [
@@ -60,5 +61,5 @@ def test_with_no_audit_a_stranger_still_lowers_the_offer_and_a_pod_does_not(plug
         assert [app("allocate 256"), outsider("allocate 2048")] == [0, 0]
         # With its context, the stranger holds ten slices. The plugin allows the driver 64 MiB or so of that.
         plugin.await_offer(*(CARD - 9 if card == other else CARD for card in range(4)))
-        until("the pod's figure", lambda: plugin.metrics().value("gpuslice_pod_used_bytes", **labels))
+        wait_until(lambda: plugin.metrics().value("gpuslice_pod_used_bytes", **labels), "the pod's figure")
         assert plugin.metrics().value("gpuslice_pod_audited_bytes", **labels) is None

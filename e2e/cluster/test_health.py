@@ -5,7 +5,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness.plugin import WHOLE_CARD, Plugin
+from kit.cluster.plugin import Plugin
+from kit.sizes import WHOLE_CARD
 
 RIVAL = Path(__file__).with_name("workloads") / "rival.py"
 

@@ -2,7 +2,7 @@
 
 import re
 
-from harness.kube import until
+from kit.waiting import wait_until
 
 # The models take about 1,100 MiB and the tensor 1,000. On top of PyTorch itself either fits, and both do not.
 LIMIT_MIB = 2048
@@ -31,7 +31,7 @@ def test_a_program_that_is_oom_killed_without_gpuslice_finishes_with_it(torch, c
 def test_an_idle_program_far_below_its_limit_gives_its_heap_back(torch):
     workload = ["lstms.py", "--tensor=0", "--idle=600"]
     torch.create("p", workload, 2 * LIMIT_MIB, cards="0", **{"idle-after": "1s"})
-    until("the models to be dropped", lambda: "dropped" in figures(torch, "p"), seconds=240)
+    wait_until(lambda: "dropped" in figures(torch, "p"), "the models to be dropped", patience=240)
     mib = figures(torch, "p")
     assert mib["built"] >= mib["start"] + 1000
 
@@ -39,5 +39,5 @@ def test_an_idle_program_far_below_its_limit_gives_its_heap_back(torch):
         (kib,) = re.findall(r"VmRSS:\s*(\d+)", torch.namespace.exec("p", "cat", "/proc/1/status"))
         return int(kib) >> 10
 
-    until("the heap to go back", lambda: resident_mib() <= 1.1 * mib["start"], seconds=30)
+    wait_until(lambda: resident_mib() <= 1.1 * mib["start"], "the heap to go back", patience=30)
     assert torch.namespace.status("p")["counters"]["reclaims"]["trim"]["bytes"] >= 900 << 20

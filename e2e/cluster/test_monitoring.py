@@ -5,17 +5,18 @@ from collections import Counter
 from contextlib import ExitStack
 
 import pytest
-from harness.churn import Churn
-from harness.dashboards import Dashboard
-from harness.inference import Inference
-from harness.kube import eventually, new_namespace, until
-from harness.machines import CARD_MIB
-from harness.process import OUT_OF_MEMORY, process, stranger
-from harness.programs import REPOSITORY
-from harness.prometheus import Prometheus
-from harness.witnesses import Witnesses
+from kit.cluster.churn import Churn
+from kit.cluster.dashboards import Dashboard
+from kit.cluster.inference import Inference
+from kit.cluster.kube import new_namespace
+from kit.cluster.process import process, stranger
+from kit.cluster.prometheus import Prometheus
+from kit.cluster.witnesses import Witnesses
+from kit.paths import ROOT
+from kit.sizes import CARD_MIB, CONTEXT_MIB, MIB
+from kit.waiting import eventually, wait_until
+from kit.worker import OUT_OF_MEMORY
 
-MIB = 1 << 20
 UNUSED = "Unused budget, and what to ask for"
 MODEL = "def load(): return lambda rows: rows * 2"
 CALLER = """
@@ -33,7 +34,7 @@ def prometheus(kubeconfig, own_cluster, pods, install):
         new_namespace(kubeconfig, "privileged") as namespace,
         Prometheus.running(namespace, pods, install) as prometheus,
     ):
-        until("the first scrapes", lambda: len(prometheus.query("gpuslice_card_healthy", "card")) == 8)
+        wait_until(lambda: len(prometheus.query("gpuslice_card_healthy", "card")) == 8, "the first scrapes")
         yield prometheus
 
 
@@ -58,11 +59,11 @@ def served(namespace, pods):
 def scene(served, prometheus, namespace, pods, nodes):
     """`roomy` uses little. In `tight` two processes evict each other, and then one asks for too much."""
     namespace.start(pods.on("node2").pod("roomy", memory="6Gi", cards="2"), pods.pod("tight", memory="2Gi"))
-    until(
-        "all three to be scraped",
+    wait_until(
         lambda: (
             len(prometheus.query(f'gpuslice_pod_budget_bytes{{namespace="{namespace.name}"}}', "pod")) == 3
         ),
+        "all three to be scraped",
     )
     with ExitStack() as stack:
         roomy, first, second = (
@@ -70,12 +71,12 @@ def scene(served, prometheus, namespace, pods, nodes):
         )
         with Witnesses.listening(pods) as witnesses, Churn(namespace, witnesses, burst=4).meanwhile():
             assert roomy("allocate 1024") == first("allocate 1024") == second("allocate 1024") == 0
-            until(
-                "a wake to be scraped",
+            wait_until(
                 lambda: (
                     first("intact") == second("intact") == 1
                     and prometheus.query("increase(gpuslice_pod_wakes_total[1m]) > 0")
                 ),
+                "a wake to be scraped",
             )
             assert first("allocate 2048") == OUT_OF_MEMORY
         assert stack.enter_context(stranger(nodes[0], nodes[0].uuids()[-1]))("allocate 100") == 0
@@ -88,7 +89,7 @@ def test_the_cards_figures_are_the_simulators(scene, prometheus, nodes):
         granted = Counter({key: 0 for key in cards})
         for node, pod in [("node1", "tight"), ("node2", "roomy"), ("node2", "served")]:
             granted.update({(node, card["uuid"]): card["budget"] for card in scene.status(pod)["cards"]})
-        strangers = dict.fromkeys(cards, 0) | {("node1", nodes[0].uuids()[-1]): (518 + 100) * MIB}
+        strangers = dict.fromkeys(cards, 0) | {("node1", nodes[0].uuids()[-1]): (CONTEXT_MIB + 100) * MIB}
         shown = Dashboard.open(prometheus, "fleet")
         assert shown.column("Cards", "Capacity", "node", "card") == dict.fromkeys(cards, CARD_MIB * MIB)
         assert shown.column("Cards", "Used", "node", "card") == {
@@ -125,7 +126,7 @@ def test_the_fleet_view_ranks_pods_by_unused_budget_and_suggests_a_size(scene, p
     def ranked():
         unused, suggested = (fleet.column(UNUSED, heading, "pod") for heading in ("Unused", "Suggested"))
         assert max(unused, key=unused.get) == ("roomy",)
-        assert unused["roomy",] == (2 * 6144 - 518 - 1024) * MIB
+        assert unused["roomy",] == (2 * 6144 - CONTEXT_MIB - 1024) * MIB
         assert (suggested["roomy",], suggested["tight",]) == (1792 * MIB, 3072 * MIB)
 
     eventually(ranked)
@@ -158,7 +159,7 @@ def test_the_pod_that_ran_out_fires_its_alert_and_nothing_else_is_amiss(scene, p
 
 def test_the_docs_and_the_rules_name_the_metrics_that_there_are(scene, prometheus):
     scraped = {name for name in prometheus.ask("metadata") if name.startswith("gpuslice_")}
-    docs = (REPOSITORY / "docs/metrics.md").read_text()
+    docs = (ROOT / "docs/metrics.md").read_text()
     rows = "".join(re.findall(r"^\| (`gpuslice_[^|]*)\|", docs, re.MULTILINE))
     assert scraped == set(re.findall(r"gpuslice_\w+", rows))
     rules = "".join(rule["query"] for group in prometheus.ask("rules")["groups"] for rule in group["rules"])

@@ -4,10 +4,13 @@ import json
 from contextlib import contextmanager
 
 import pytest
-from harness.install import ACCESS
-from harness.kube import Namespace, Refused, until
-from harness.plugin import RECORD, WHOLE_CARD, Plugin
-from harness.process import WORKLOAD, answers, fills_budget
+from kit.cluster.install import ACCESS
+from kit.cluster.kube import Namespace
+from kit.cluster.plugin import RECORD, Plugin
+from kit.cluster.process import WORKLOAD, answers, fills_budget
+from kit.commands import Refused
+from kit.sizes import WHOLE_CARD
+from kit.waiting import wait_until
 
 
 @contextmanager
@@ -62,7 +65,7 @@ def test_pods_of_one_slice_count_each_get_their_own_plan_or_else_cards_that_fit(
     assert len(set(got["astray"]) & set(cards)) == 2
     assert got == plans | {"astray": got["astray"]}
     given = {uids[name]: got[name] for name in plans}
-    until("the record", lambda: given.items() <= Plugin(install, node.name).record()["given"].items())
+    wait_until(lambda: given.items() <= Plugin(install, node.name).record()["given"].items(), "the record")
     nodes = [name for name in namespace.exec("two", "ls", "/dev").split() if name[-1].isdigit()]
     assert nodes == ["nvidia0", "nvidia2"]
     assert fills_budget(*answers(namespace.exec("two", *WORKLOAD, "fill")), 1024)
@@ -79,8 +82,8 @@ def test_a_token_without_slices_never_starts_on_a_neighbours_grant(install, name
     bare = pods.pod("bare", pods.container(resources={"limits": {ACCESS: "1"}}))
     bare["metadata"]["labels"] = {"unchecked": ""}
     with unchecked(install):
-        until("the pod to be let in", lambda: namespace.create(bare))
-    until("the refusal", lambda: "slices that are not exactly its own" in namespace.events("bare"))
+        wait_until(lambda: namespace.create(bare), "the pod to be let in")
+    wait_until(lambda: "slices that are not exactly its own" in namespace.events("bare"), "the refusal")
     reason = "{.status.containerStatuses[0].state.waiting.reason}"
     namespace.kubectl("wait", f"--for=jsonpath={reason}=CreateContainerConfigError", "pod/bare")
 
@@ -121,8 +124,8 @@ def test_an_ended_pods_folder_is_removed_and_a_running_pods_is_kept(namespace, p
     namespace.create(pods.pod("ends", pods.container(command=["sh", "-c", litter]), memory="768Mi"))
     namespace.start(pods.pod("stays", memory="1280Mi"))
     namespace.kubectl("wait", "--for=jsonpath={.status.phase}=Succeeded", "--timeout=90s", "pod/ends")
-    until("one folder to be left", lambda: len(node.pod_folders()) == 1)
+    wait_until(lambda: len(node.pod_folders()) == 1, "one folder to be left")
     (folder,) = node.pod_folders()
     assert json.loads((folder / "grant/grant.json").read_text())["cards"][0]["bytes"] == 1280 << 20
     assert [copy.name for copy in node.path("/var/lib/gpuslice/pairings").iterdir()] == [folder.name]
-    until("the trash to be emptied", lambda: not any(node.path("/run/gpuslice-pods/trash").iterdir()))
+    wait_until(lambda: not any(node.path("/run/gpuslice-pods/trash").iterdir()), "the trash to be emptied")

@@ -3,8 +3,9 @@
 import time
 
 import pytest
-from harness.kube import Refused, until
-from harness.process import WORKLOAD, answers, fills_budget
+from kit.cluster.process import WORKLOAD, answers, fills_budget
+from kit.commands import Refused
+from kit.waiting import wait_until
 
 READ_MAPS = ["python3", "-c", "print(open('/proc/self/maps').read())"]
 
@@ -41,9 +42,9 @@ def test_after_the_kubelet_restarts_old_and_new_pods_have_their_limits(namespace
         return install.log("node", node.name).count(" is registered")
 
     namespace.start(pods.pod("earlier", memory="1Gi"))
-    before = until("the plugin's log", registrations)
+    before = wait_until(registrations, "the plugin's log")
     node.kubelet.restart()
-    until("both resources to register again", lambda: registrations() >= before + 2)
+    wait_until(lambda: registrations() >= before + 2, "both resources to register again")
     namespace.start(pods.pod("later", memory="2Gi"))
     assert is_held_to(namespace, "earlier", 1024) and is_held_to(namespace, "later", 2048)
 
@@ -51,7 +52,7 @@ def test_after_the_kubelet_restarts_old_and_new_pods_have_their_limits(namespace
 def test_a_plugin_that_hears_of_a_pod_late_still_gives_it_all_its_cards(namespace, pods, install, node):
     with node.deafened(install.plugin(node.name)):
         namespace.create(pods.pod("wide", memory="1Gi", cards="4"))
-        until("the pod to be bound", lambda: "nodeName" in namespace.get("pod", "wide")["spec"])
+        wait_until(lambda: "nodeName" in namespace.get("pod", "wide")["spec"], "the pod to be bound")
         time.sleep(5)
         assert "startTime" not in namespace.get("pod", "wide")["status"], "the kubelet must be kept waiting"
     namespace.await_ready("wide")

@@ -1,8 +1,9 @@
 """A process is parked only where its container has room, and woken only where its card has."""
 
-from harness.kube import until
-from harness.pods import memory_limit
-from harness.process import OUT_OF_MEMORY, process, stranger
+from kit.cluster.pods import memory_limit
+from kit.cluster.process import process, stranger
+from kit.waiting import wait_until
+from kit.worker import OUT_OF_MEMORY
 
 
 def park(namespace, pod):
@@ -36,5 +37,5 @@ def test_a_wake_onto_a_card_that_a_stranger_has_filled_is_refused_and_later_succ
             assert outsider("fill") > 2048
             assert app("allocate 16") == OUT_OF_MEMORY
             assert namespace.status("p")["processes"][0]["state"] == "parked"
-        until("the card to have room", lambda: app("allocate 16") == 0, seconds=10)
+        wait_until(lambda: app("allocate 16") == 0, "the card to have room", patience=10)
         assert app("intact") == 2

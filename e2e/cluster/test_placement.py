@@ -8,9 +8,10 @@ from base64 import b64decode
 from pathlib import Path
 
 import pytest
-from harness.install import CHART
-from harness.kube import is_ready, until
-from harness.plugin import RECORD
+from kit.cluster.install import CHART
+from kit.cluster.kube import is_ready
+from kit.cluster.plugin import RECORD
+from kit.waiting import wait_until
 
 PLAN = "placement.gpuslice.io/plan"
 HUB = """\
@@ -27,7 +28,7 @@ def empty_cards(install, nodes):
         running = install.namespace.items("pods", "--all-namespaces")
         return [pod for pod in running if PLAN in pod["metadata"].get("annotations", {})]
 
-    until("earlier tests' pods to go", lambda: not holders())
+    wait_until(lambda: not holders(), "earlier tests' pods to go")
 
 
 def cards(namespace, name):
@@ -42,7 +43,7 @@ def cards(namespace, name):
         assert not given or given == set(pod["metadata"]["annotations"][PLAN].split(","))
         return given
 
-    return until(f"{name} to be given its cards", given_as_planned)
+    return wait_until(given_as_planned, f"{name} to be given its cards")
 
 
 def place(namespace, pod, **spec):
@@ -61,7 +62,7 @@ def replicas(install):
         }
         return set(leads) == {0, 1} and (leads[1], leads[0])
 
-    return until("one leader", ranked)
+    return wait_until(ranked, "one leader")
 
 
 def test_pods_are_packed_on_the_fullest_card_that_has_room(namespace, pods):
@@ -80,7 +81,7 @@ def test_a_pending_pod_is_told_the_largest_room_and_starts_when_there_is_enough(
         ("split", "needs 3072Mi on one card, and the largest room is 2560Mi"),
         ("huge", "needs 8192Mi on each of 4 cards, and the largest room is 7680Mi, on node2"),
     ]:
-        until(message, lambda name=name, message=message: message in namespace.events(name))
+        wait_until(lambda name=name, message=message: message in namespace.events(name), message)
     namespace.kubectl("delete", "pod", "wide", "--wait=false")
     namespace.await_ready("split")
 
@@ -120,11 +121,11 @@ def test_spread_and_a_listed_scheduler_that_reaches_the_standby(
 ):
     with install.values("scheduler.policy=spread", "scheduler.others.callingExtender={hub}"):
         controllers = "--selector=app.kubernetes.io/component=controller"
-        until("the old replicas to end", lambda: len(install.namespace.items("pods", controllers)) == 2)
+        wait_until(lambda: len(install.namespace.items("pods", controllers)) == 2, "the old replicas to end")
         _, standby = replicas(install)
         url = f"https://{standby['status']['podIP']}:8444"
-        secret = until(
-            "a certificate", lambda: install.namespace.get("secret", "gpuslice-extender").get("data")
+        secret = wait_until(
+            lambda: install.namespace.get("secret", "gpuslice-extender").get("data"), "a certificate"
         )
         for name, content in secret.items():
             (tmp_path / name).write_bytes(b64decode(content))

@@ -4,12 +4,13 @@ import re
 import time
 
 import pytest
-from harness.churn import Churn
-from harness.kube import is_ready, until
-from harness.leftovers import await_clean
-from harness.machines import kill_container
-from harness.pods import deployment
-from harness.verdict import Shape
+from kit.cluster.churn import Churn
+from kit.cluster.kube import is_ready
+from kit.cluster.leftovers import await_clean
+from kit.cluster.machines import kill_container
+from kit.cluster.pods import deployment
+from kit.cluster.verdict import Shape
+from kit.waiting import wait_until
 
 # The kubelet itself fails the pods that it admits while no plugin is registered.
 NO_PLUGIN = "no healthy devices present|unregistered device|Node didn't have enough resource: gpuslice.io/"
@@ -41,7 +42,9 @@ class Cluster:
             named = ((re.match(r"churn-(\d+)", heard.report["pod"]), heard) for heard in self.witnesses.heard)
             return {heard.report["node"] for name, heard in named if name and int(name[1]) >= first}
 
-        until("new pods on every node", lambda: len(nodes_with_new_pods()) == len(self.nodes), seconds=300)
+        wait_until(
+            lambda: len(nodes_with_new_pods()) == len(self.nodes), "new pods on every node", patience=300
+        )
 
     def kill_plugins(self):
         self.install.kill("node")
@@ -62,7 +65,9 @@ class Cluster:
         def is_back(pod):
             return is_ready(pod) and pod["status"]["initContainerStatuses"][0]["restartCount"] > 0
 
-        until("the sidecars", lambda: all(map(is_back, self.namespace.items("pods", selector))), seconds=180)
+        wait_until(
+            lambda: all(map(is_back, self.namespace.items("pods", selector))), "the sidecars", patience=180
+        )
 
     def stop_api_server(self):
         with self.api_server.stopped():
@@ -70,19 +75,19 @@ class Cluster:
             while time.monotonic() < end:
                 self.assert_limits_hold()
                 time.sleep(1)
-        until("the API server", lambda: self.namespace.kubectl("get", "--raw=/readyz"))
+        wait_until(lambda: self.namespace.kubectl("get", "--raw=/readyz"), "the API server")
 
     def force_delete(self):
-        until("pods to delete", self.churn.force_delete)
+        wait_until(self.churn.force_delete, "pods to delete")
 
     def reboot(self):
         node = self.nodes[-1]
         mark = node.path("/run/gpuslice-pods/mark")
         mark.touch()
         node.reboot()
-        until(
-            "its pods to die",
+        wait_until(
             lambda: not any(w.alive for w in self.standing if w.report["node"] == node.name),
+            "its pods to die",
         )
         self.standing = self.witnesses.await_living("standing", len(self.nodes))
         assert not mark.exists(), "the tmpfs must have been lost"

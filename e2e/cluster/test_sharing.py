@@ -2,10 +2,12 @@
 
 import json
 
-from harness.kube import until
-from harness.machines import OWN_CLUSTER, SLICE_MIB, Node
-from harness.pods import template_of
-from harness.process import OUT_OF_MEMORY, WORKLOAD, answers, fills_budget, process
+from kit.cluster.machines import OWN_CLUSTER, Node
+from kit.cluster.pods import template_of
+from kit.cluster.process import WORKLOAD, answers, fills_budget, process
+from kit.sizes import SLICE_MIB
+from kit.waiting import wait_until
+from kit.worker import OUT_OF_MEMORY
 
 
 def card_of(namespace, pod, container="app"):
@@ -31,8 +33,8 @@ def test_a_greedy_pod_is_refused_its_neighbour_is_untouched_and_a_third_waits(na
             assert fills_budget(256 + filled, rest)
 
         namespace.create(pods.pod("third", memory="1Gi"))
-        until(
-            "the scheduler's verdict", lambda: "Insufficient gpuslice.io/slices" in namespace.events("third")
+        wait_until(
+            lambda: "Insufficient gpuslice.io/slices" in namespace.events("third"), "the scheduler's verdict"
         )
         third = namespace.get("pod", "third")
         assert third["status"]["phase"] == "Pending" and "nodeName" not in third["spec"]
@@ -54,7 +56,7 @@ def test_two_containers_share_their_pods_budget(namespace, pods):
         with process(namespace, "p", "a") as first:
             assert first("allocate 1792") == 0
             assert second("allocate 1280") == OUT_OF_MEMORY
-        until("the first one's memory to be free", lambda: second("allocate 1280") == 0, seconds=10)
+        wait_until(lambda: second("allocate 1280") == 0, "the first one's memory to be free", patience=10)
 
 
 def test_an_idle_container_makes_room_for_another_and_keeps_its_data(namespace, pods):

@@ -6,23 +6,22 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import images
-from harness.kube import until
-from harness.machines import CARD_MIB, kill_container
-from harness.process import WORKLOAD, answers, fills_budget
-from harness.programs import REPOSITORY
-from harness.verdict import Shape
+from kit.cluster import images
+from kit.cluster.machines import kill_container
+from kit.cluster.process import WORKLOAD, answers, fills_budget
+from kit.cluster.verdict import Shape
+from kit.paths import ROOT
+from kit.sizes import CARD_MIB
+from kit.waiting import wait_until
 
 SHIM = "lib/libgpuslice.so"
 
 
 def altered_copy(folder):
     """This build with a byte after the end of each program, which makes it another that runs the same."""
-    shutil.copytree(
-        REPOSITORY / "dist", folder / "dist", ignore=shutil.ignore_patterns("simulator", "packages")
-    )
-    shutil.copytree(REPOSITORY / "charts", folder / "charts")
-    shutil.copy(REPOSITORY / "Dockerfile", folder)
+    shutil.copytree(ROOT / "dist", folder / "dist", ignore=shutil.ignore_patterns("simulator", "packages"))
+    shutil.copytree(ROOT / "charts", folder / "charts")
+    shutil.copy(ROOT / "Dockerfile", folder)
     for name in (SHIM, "bin/gpuslice", "bin/gpuslice-plugin"):
         with (folder / "dist" / name).open("ab") as program:
             program.write(b"\0")
@@ -69,30 +68,30 @@ def test_an_upgrade_disturbs_no_pod_and_old_shims_work_with_the_new_plugin(
 
     assert all(witness.holds() for witness in old)
     assert [set(restarts(pod)) for pod in namespace.items("pods")] == [{0}, {0}]
-    assert shim_in(namespace, "old") == shim_of(old_build) != shim_of(REPOSITORY)
+    assert shim_in(namespace, "old") == shim_of(old_build) != shim_of(ROOT)
     assert "(deleted)" not in namespace.exec("old", "grep", "libgpuslice", "/proc/1/maps")
 
     # The new plugin reads the old ledger, and lets the old containers start again.
     (card,) = namespace.status("old")["cards"]
     plugin = install.plugin(node.name)["metadata"]["name"]
-    until(
-        "the new plugin to read the old ledger",
+    wait_until(
         lambda: (
             install.namespace.metrics(plugin).value(
                 "gpuslice_pod_used_bytes", namespace=namespace.name, pod="old"
             )
             == card["used"]
         ),
+        "the new plugin to read the old ledger",
     )
     for container in ("gpuslice", "app"):
         kill_container(namespace.get("pod", "idle"), container)
-    until("both containers to restart", lambda: restarts(namespace.get("pod", "idle")) == [1, 1])
+    wait_until(lambda: restarts(namespace.get("pod", "idle")) == [1, 1], "both containers to restart")
     namespace.await_ready("idle")
     assert shim_in(namespace, "idle") == shim_of(old_build)
     assert fills_budget(*answers(namespace.exec("idle", *WORKLOAD, "fill")), 1024)
 
     # The old pods fill one card, and the new scheduler knows it though they have no plan.
     namespace.start(witnesses.pod("new", Shape(CARD_MIB, cards=3), node.name))
-    assert shim_in(namespace, "new") == shim_of(REPOSITORY)
+    assert shim_in(namespace, "new") == shim_of(ROOT)
     assert all(witness.holds() for witness in [*old, *witnesses.await_living("new", 1)])
     assert witnesses.verdict.faults == []

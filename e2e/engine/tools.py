@@ -1,12 +1,13 @@
 """What the tests have in common."""
 
 import asyncio
+import functools
 import json
 import os
 import subprocess
-import time
 
 import torch
+from kit import waiting
 
 GPUSLICE = os.path.join(os.environ["GPUSLICE_DIR"], "gpuslice")
 
@@ -37,12 +38,7 @@ def executor():
     return found
 
 
-def wait_until(condition, patience=30):
-    deadline = time.monotonic() + patience
-    while not (value := condition()):
-        assert time.monotonic() < deadline, command("status")
-        time.sleep(0.02)
-    return value
+wait_until = functools.partial(waiting.wait_until, what=lambda: f"a change in\n{command('status')}")
 
 
 def together(model, calls, rounds=4):

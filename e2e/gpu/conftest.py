@@ -1,4 +1,6 @@
-"""Names the groups of checks, and prints what each check measured as soon as it ends."""
+"""Gives the checks the real card, names their groups, and prints what each measured as soon as it ends."""
+
+import os
 
 import pytest
 
@@ -27,6 +29,17 @@ def pytest_configure(config):
         config.addinivalue_line("markers", f"{name}: {meaning}")
     if not hasattr(config, "workerinput"):
         config.pluginmanager.register(FigurePrinter(config))
+
+
+@pytest.fixture
+def host_environment():
+    return os.environ
+
+
+@pytest.fixture
+def machine(host):
+    """This one, with its real card."""
+    return host
 
 
 @pytest.fixture

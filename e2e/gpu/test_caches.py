@@ -4,27 +4,27 @@ import statistics
 import time
 
 import pytest
-from harness.run import ROOT, Run
-from harness.units import GIB, MIB, mib, verdict
-from harness.waiting import eventually
-from harness.watch import describe_counters
+from kit.paths import CLIENT
+from kit.sizes import GIB, MIB, mib
+from kit.waiting import wait_until
+from kit.watch import describe_counters, verdict
 
 HOARDERS = {
     "torch": ("notebook", {}),
     "torch-expandable": ("notebook", {"PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True"}),
     "torch-async": ("notebook", {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}),
     "cupy": ("hoard_cupy", {}),
-    "on-pressure": ("hoard_callback", {"PYTHONPATH": str(ROOT / "dist/python")}),
+    "on-pressure": ("hoard_callback", {"PYTHONPATH": str(CLIENT)}),
 }
 # How long the hoarder has been idle when a timed allocation starts.
 IDLE_SECONDS = 0.05
 
 
 @pytest.mark.parametrize("name", HOARDERS)
-def test_the_cache_is_emptied_for_a_sibling_and_live_data_stays(name, figure):
+def test_the_cache_is_emptied_for_a_sibling_and_live_data_stays(machine, name, figure):
     workload, environment = HOARDERS[name]
-    with Run(4 * GIB, "--reclaim", "caches") as run:
-        hoarder, taker = run.python(workload, **environment), run.python("notebook")
+    with machine.run(memory=4 * GIB, reclaim="caches") as run:
+        hoarder, taker = run.workload(workload, **environment), run.workload("notebook")
         checksum = hoarder.ready().ask("hold", 32 * MIB)["sum"]
         taker.ready().ask("synchronize")
         hoarder.ask("hoard", 2560 * MIB)
@@ -36,7 +36,7 @@ def test_the_cache_is_emptied_for_a_sibling_and_live_data_stays(name, figure):
         assert before - after >= 1.5 * GIB
         assert hoarder.ask("checksum")["sum"] == checksum
         # The taker has its room before the sweep has ended and been counted.
-        assert eventually(lambda: run.status()["counters"]["reclaims"]["caches"]["count"] >= 1, timeout=5)
+        wait_until(lambda: run.counters()["reclaims"]["caches"]["count"], "the sweep to be counted")
         hoarder.quit()
 
 
@@ -54,9 +54,9 @@ def milliseconds_to_take_the_cache(run, hoarder, taker):
 
 
 @pytest.mark.timed
-def test_latency_of_an_allocation_that_needs_8_gib_of_idle_cache(figure):
-    with Run(None) as plain, Run(10 * GIB) as run:
-        pairs = {side: (side.python("notebook"), side.python("notebook")) for side in (plain, run)}
+def test_latency_of_an_allocation_that_needs_8_gib_of_idle_cache(machine, figure):
+    with machine.baseline() as plain, machine.run(memory=10 * GIB) as run:
+        pairs = {side: (side.workload("notebook"), side.workload("notebook")) for side in (plain, run)}
         for process in (*pairs[plain], *pairs[run]):
             process.ready().ask("synchronize")
         ours, baseline = [], []
@@ -71,4 +71,4 @@ def test_latency_of_an_allocation_that_needs_8_gib_of_idle_cache(figure):
             f"p99 {p99:.1f} ms, target 100: {verdict(p99, 100)}; slowest of {len(ours)}: {max(ours):.1f} ms"
         )
         figure(f"by hand, with empty_cache() and no gpuslice: median {statistics.median(baseline):.1f} ms")
-        figure(describe_counters(run.status()["counters"]))
+        figure(describe_counters(run.counters()))

@@ -1,10 +1,9 @@
 """However the budget is filled, NVML's total stops just short of it and the ledger agrees with NVML."""
 
 import pytest
-from harness.programs import cuda_program
-from harness.run import Run
-from harness.units import GIB, mib
-from harness.watch import LEDGER_TOLERANCE, Peak, at_rest
+from kit.compiler import cuda_program
+from kit.sizes import GIB, mib
+from kit.watch import LEDGER_TOLERANCE, Peak, at_rest
 
 BUDGET = 4 * GIB
 # Where a filler gives up if nothing refuses it.
@@ -55,20 +54,22 @@ def check_fill(run, fillers, figure):
 
 
 @pytest.mark.parametrize("name", FRAMEWORKS)
-def test_a_framework_fills_the_budget_and_no_more(name, figure):
+def test_a_framework_fills_the_budget_and_no_more(machine, name, figure):
     command, environment = FRAMEWORKS[name]
-    with Run(BUDGET) as run:
-        check_fill(run, [run.python(*command, **environment)], figure)
+    with machine.run(memory=BUDGET) as run:
+        check_fill(run, [run.workload(*command, **environment)], figure)
 
 
 @pytest.mark.parametrize(("build", "kind"), [(build, kind) for build in KINDS for kind in KINDS[build]])
-def test_an_nvcc_program_fills_the_budget_and_no_more(build, kind, figure):
+def test_an_nvcc_program_fills_the_budget_and_no_more(machine, build, kind, figure):
     program = cuda_program(*BUILDS[build])
-    with Run(BUDGET) as run:
-        check_fill(run, [run.start(program, kind)], figure)
+    with machine.run(memory=BUDGET) as run:
+        check_fill(run, [run.workload(program, kind)], figure)
 
 
-def test_processes_that_race_for_the_last_block_stay_within_the_budget(figure):
+def test_processes_that_race_for_the_last_block_stay_within_the_budget(machine, figure):
     program = cuda_program(*BUILDS["driver"])
-    with Run(BUDGET, "--reclaim", "off") as run:
-        check_fill(run, [run.start(program, kind) for kind in ("plain", "plain", "mapped", "mapped")], figure)
+    with machine.run(memory=BUDGET, reclaim="off") as run:
+        check_fill(
+            run, [run.workload(program, kind) for kind in ("plain", "plain", "mapped", "mapped")], figure
+        )

@@ -4,9 +4,8 @@ import random
 import time
 
 import pytest
-from harness.run import Run
-from harness.units import GIB
-from harness.watch import describe_counters
+from kit.sizes import GIB
+from kit.watch import describe_counters
 
 DEPTHS = ["caches"] * 10 + ["shrink"] * 15 + ["park"] * 25
 # A forced reclaim skips a process with a call or work in flight, so not every one lands.
@@ -16,25 +15,25 @@ FEWEST_LANDED = 10
 @pytest.mark.parks
 @pytest.mark.timeout(180)
 @pytest.mark.parametrize("name", ["training", "graph", "jax", "cupy"])
-def test_forced_reclaims_change_no_result(name, figure):
+def test_forced_reclaims_change_no_result(machine, name, figure):
     seed = random.randrange(1 << 32)
     chance = random.Random(seed)
-    with Run(None) as plain, Run(4 * GIB) as run:
+    with machine.baseline() as plain, machine.run(memory=4 * GIB) as run:
         # Preallocated, JAX would spend the whole check copying gigabytes of nothing to the host.
         undisturbed, process = (
-            side.python(f"steps_{name}", XLA_PYTHON_CLIENT_PREALLOCATE="false") for side in (plain, run)
+            side.workload(f"steps_{name}", XLA_PYTHON_CLIENT_PREALLOCATE="false") for side in (plain, run)
         )
         process.ready().send("dawdle", seed)
         for depth in chance.sample(DEPTHS, len(DEPTHS)):
             time.sleep(chance.uniform(0, 0.1))
-            run.gpuslice("reclaim", "--force", "--depth", depth)
+            run.reclaim(depth)
             process.drop_events()
             process.expect("step")
         process.send("stop")
         actual = process.expect("result")
         undisturbed.ready().send("steps", actual["steps"])
         expected = undisturbed.expect("result")
-        counters = run.status()["counters"]
+        counters = run.counters()
         figure(f"digest {actual['digest']}, undisturbed {expected['digest']}")
         figure(f"seed {seed}, {actual['steps']} steps; {describe_counters(counters)}")
         assert actual == expected

@@ -3,10 +3,9 @@
 import statistics
 
 import pytest
-from harness.process import START_TIMEOUT
-from harness.run import Run
-from harness.units import GIB, MIB, mib, verdict
-from harness.watch import MODULE_OVERSHOOT, Peak, describe_counters
+from kit.sizes import GIB, MIB, mib
+from kit.watch import MODULE_OVERSHOOT, Peak, describe_counters, verdict
+from kit.workload import START_PATIENCE
 
 MAX_WAIT = 2
 # PyTorch asks again after a refusal, and each of its calls may wait for the deadline.
@@ -14,11 +13,8 @@ LATEST_REFUSAL = 2 * MAX_WAIT + 2
 
 
 def park(run, process):
-    run.gpuslice("reclaim", "--force")
-    (entry,) = (entry for entry in run.status()["processes"] if entry["pid"] == process.pid)
-    assert entry["state"] == "parked", entry
-    assert sum(card["total"] for card in entry["cards"]) == 0
-    assert run.held().get(process.pid, 0) == 0
+    run.park(process)
+    assert sum(card["total"] for card in run.entry(process)["cards"]) == 0
 
 
 def spread(seconds):
@@ -26,9 +22,9 @@ def spread(seconds):
 
 
 @pytest.mark.timed
-def test_a_parked_process_holds_nothing_and_wakes_with_its_data(figure):
-    with Run(None) as plain, Run(4 * GIB) as run:
-        equal, process = plain.python("notebook"), run.python("notebook")
+def test_a_parked_process_holds_nothing_and_wakes_with_its_data(machine, figure):
+    with machine.baseline() as plain, machine.run(memory=4 * GIB) as run:
+        equal, process = plain.workload("notebook"), run.workload("notebook")
         # With its context, each comes to about 1 GiB.
         equal.ready().ask("hold", 400 * MIB)
         checksum = process.ready().ask("hold", 400 * MIB)["sum"]
@@ -52,14 +48,14 @@ def test_a_parked_process_holds_nothing_and_wakes_with_its_data(figure):
 
 @pytest.mark.parks
 @pytest.mark.timeout(180)
-def test_eight_notebooks_of_2_gib_take_turns_under_6_gib(figure):
+def test_eight_notebooks_of_2_gib_take_turns_under_6_gib(machine, figure):
     budget = 6 * GIB
-    with Run(budget) as run:
-        notebooks = [run.python("notebook") for _ in range(8)]
+    with machine.run(memory=budget) as run:
+        notebooks = [run.workload("notebook") for _ in range(8)]
         with Peak(run) as peak:
             checksums = [notebook.ready().ask("hold", 2 * GIB)["sum"] for notebook in notebooks]
             answers = [notebook.ask("checksum") for notebook in notebooks]
-        counters = run.status()["counters"]
+        counters = run.counters()
         figure(
             f"NVML peak {mib(peak.size)}; a turn takes {spread([answer['seconds'] for answer in answers])}"
         )
@@ -70,9 +66,9 @@ def test_eight_notebooks_of_2_gib_take_turns_under_6_gib(figure):
         assert peak.size <= budget + MODULE_OVERSHOOT
 
 
-def test_two_busy_notebooks_that_cannot_both_grow_are_refused_by_the_deadline(figure):
-    with Run(6 * GIB, "--max-wait", f"{MAX_WAIT}s") as run:
-        notebooks = [run.python("notebook") for _ in range(2)]
+def test_two_busy_notebooks_that_cannot_both_grow_are_refused_by_the_deadline(machine, figure):
+    with machine.run(memory=6 * GIB, max_wait=f"{MAX_WAIT}s") as run:
+        notebooks = [run.workload("notebook") for _ in range(2)]
         checksums = [notebook.ready().ask("hold", 2 * GIB)["sum"] for notebook in notebooks]
         for notebook in notebooks:
             notebook.ask("keep_busy")
@@ -84,9 +80,9 @@ def test_two_busy_notebooks_that_cannot_both_grow_are_refused_by_the_deadline(fi
         assert [notebook.ask("checksum")["sum"] for notebook in notebooks] == checksums
 
 
-def test_a_wake_beside_a_busy_notebook_is_refused_and_succeeds_once_there_is_room(figure):
-    with Run(2560 * MIB, "--max-wait", f"{MAX_WAIT}s") as run:
-        sleeper, busy = run.python("notebook"), run.python("notebook")
+def test_a_wake_beside_a_busy_notebook_is_refused_and_succeeds_once_there_is_room(machine, figure):
+    with machine.run(memory=2560 * MIB, max_wait=f"{MAX_WAIT}s") as run:
+        sleeper, busy = run.workload("notebook"), run.workload("notebook")
         checksum = sleeper.ready().ask("hold", GIB)["sum"]
         park(run, sleeper)
         busy.ready().ask("hold", GIB)
@@ -100,15 +96,15 @@ def test_a_wake_beside_a_busy_notebook_is_refused_and_succeeds_once_there_is_roo
 
 @pytest.mark.parks
 @pytest.mark.parametrize("allocator", ["expandable_segments:True", "backend:cudaMallocAsync"])
-def test_two_notebooks_with_another_allocator_take_turns_and_exit_while_parked(allocator, figure):
-    with Run(4 * GIB) as run:
-        notebooks = [run.python("notebook", PYTORCH_CUDA_ALLOC_CONF=allocator) for _ in range(2)]
+def test_two_notebooks_with_another_allocator_take_turns_and_exit_while_parked(machine, allocator, figure):
+    with machine.run(memory=4 * GIB) as run:
+        notebooks = [run.workload("notebook", PYTORCH_CUDA_ALLOC_CONF=allocator) for _ in range(2)]
         for notebook in notebooks:
             notebook.ready().ask("hold", MIB)
         checksums = [notebook.ask("hold", 2 * GIB)["sum"] for notebook in notebooks]
         assert None not in checksums
         assert [notebook.ask("checksum")["sum"] for notebook in notebooks] == checksums
-        counters = run.status()["counters"]
+        counters = run.counters()
         figure(describe_counters(counters))
         assert counters["wakes"] >= 2 and counters["refusals"] == 0
         for notebook in notebooks:
@@ -116,22 +112,22 @@ def test_two_notebooks_with_another_allocator_take_turns_and_exit_while_parked(a
 
 
 @pytest.mark.parks
-def test_a_parked_process_wakes_with_the_sidecar_down(figure):
-    with Run(4 * GIB) as run:
-        process = run.python("notebook")
+def test_a_parked_process_wakes_with_the_sidecar_down(machine, figure):
+    with machine.run(memory=4 * GIB) as run:
+        process = run.workload("notebook")
         checksum = process.ready().ask("hold", 400 * MIB)["sum"]
         park(run, process)
         with run.sidecar_stopped():
             answer = process.ask("checksum")
         figure(f"answered after {answer['seconds']:.1f} s")
-        assert (answer["sum"], process.stderr) == (checksum, "")
+        assert (answer["sum"], process.errors) == (checksum, "")
 
 
-def test_a_process_that_has_started_nccl_is_not_parked():
-    with Run(4 * GIB) as run:
-        process = run.python("one_rank")
-        process.expect("result", START_TIMEOUT)
-        run.gpuslice("reclaim", "--force")
+def test_a_process_that_has_started_nccl_is_not_parked(machine):
+    with machine.run(memory=4 * GIB) as run:
+        process = run.workload("one_rank")
+        process.expect("result", START_PATIENCE)
+        run.reclaim()
         (entry,) = run.status()["processes"]
         assert "nccl-or-rdma" in entry["cannot_park"] and entry["state"] != "parked"
         process.quit()

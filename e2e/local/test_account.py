@@ -1,11 +1,11 @@
 """The ways in which an account can come to differ from the card."""
 
 import pytest
-from harness.sharing import by_descriptor, by_ipc
-from harness.sizes import BUDGET, CONTEXT, GIB, MIB, PAGE
-from harness.takers import ON_CARD, map_handle, stream_ordered
-from harness.waiting import wait_for
-from harness.worker import INVALID_VALUE, OUT, OUT_OF_MEMORY, OutOfMemory
+from kit.sharing import by_descriptor, by_ipc
+from kit.sizes import BUDGET, CONTEXT, GIB, MIB, PAGE
+from kit.takers import ON_CARD, map_handle, stream_ordered
+from kit.waiting import wait_for
+from kit.worker import INVALID_VALUE, OUT, OUT_OF_MEMORY, OutOfMemory
 
 both_ways = pytest.mark.parametrize("share", [by_ipc, by_descriptor])
 

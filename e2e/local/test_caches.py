@@ -1,11 +1,11 @@
 """Step 1 of the ladder: idle caches go before anyone runs out."""
 
 import pytest
-from harness.hoarding import cached, hoarder, torch_worker
-from harness.sizes import BUDGET, CONTEXT, GIB, MIB, PAGE, STACKS
-from harness.takers import TAKERS, leave_idle_in_graphs, leave_idle_in_pool
-from harness.waiting import wait_for, wait_until
-from harness.worker import OUT, OUT_OF_MEMORY, OutOfMemory
+from kit.hoarding import cached, hoarder, torch_worker
+from kit.sizes import BUDGET, CONTEXT, GIB, MIB, PAGE, STACKS
+from kit.takers import TAKERS, leave_idle_in_graphs, leave_idle_in_pool
+from kit.waiting import wait_for, wait_until
+from kit.worker import OUT, OUT_OF_MEMORY, OutOfMemory
 
 # One such block fits beside two contexts, and two do not.
 BLOCK = 768 * MIB

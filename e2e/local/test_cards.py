@@ -1,9 +1,9 @@
 """Several cards: accounts are kept by UUID, whatever number a process gives a card."""
 
 import pytest
-from harness.sizes import BUDGET, CONTEXT, GIB, MIB, STACKS
-from harness.takers import ON_CARD
-from harness.worker import OUT, OutOfMemory
+from kit.sizes import BUDGET, CONTEXT, GIB, MIB, STACKS
+from kit.takers import ON_CARD
+from kit.worker import OUT, OutOfMemory
 
 
 @pytest.fixture

@@ -3,12 +3,12 @@
 import os
 
 import pytest
-from harness.compiler import SHARED
-from harness.filling import assert_held_to_the_budget
-from harness.run import UNDER_BUDGET
-from harness.sizes import BUDGET
-from harness.waiting import wait_until
-from harness.worker import OutOfMemory
+from kit.compiler import SHARED
+from kit.filling import assert_held_to_the_budget
+from kit.run import UNDER_BUDGET
+from kit.sizes import BUDGET
+from kit.waiting import wait_until
+from kit.worker import OutOfMemory
 
 FORMS = [
     *("execl", "execle", "execlp", "execv", "execve", "execveat", "execvp", "execvpe", "fexecve"),

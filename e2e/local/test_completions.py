@@ -5,8 +5,8 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness.packages import require
-from harness.terminal import BASH, PROMPT, Terminal
+from kit.packages import require
+from kit.terminal import BASH, PROMPT, Terminal
 
 BASH_COMPLETION = Path("/usr/share/bash-completion/bash_completion")
 # Each shell, and the line that docs/commands.md gives for it, after what its usual start-up files do.

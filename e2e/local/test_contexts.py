@@ -4,9 +4,9 @@ import time
 from functools import partial
 
 import pytest
-from harness.sizes import BIG_FRAME, BUDGET, CONTEXT, GIB, MIB, PAGE
-from harness.waiting import best_time, wait_for
-from harness.worker import OUT, OutOfMemory
+from kit.sizes import BIG_FRAME, BUDGET, CONTEXT, GIB, MIB, PAGE
+from kit.waiting import best_time, wait_for
+from kit.worker import OUT, OutOfMemory
 
 
 def primary(worker, end):

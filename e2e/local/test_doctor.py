@@ -5,12 +5,12 @@ import shutil
 import sys
 
 import pytest
-from harness.compiler import SHARED
-from harness.packages import require
-from harness.paths import GPUSLICE, PROGRAMS
-from harness.sizes import BUDGET, CONTEXT, GIB, MIB, STACKS
-from harness.waiting import wait_for
-from harness.worker import OutOfMemory
+from kit.compiler import SHARED
+from kit.packages import require
+from kit.paths import GPUSLICE, PROGRAMS
+from kit.sizes import BUDGET, CONTEXT, GIB, MIB, STACKS
+from kit.waiting import wait_for
+from kit.worker import OutOfMemory
 
 
 def examine(place, *programs, status=0, env=None, program=GPUSLICE):
@@ -114,7 +114,7 @@ def test_a_run_that_has_ended_is_told_from_a_damaged_one(machine, tmp_path):
 
 
 def test_a_granted_card_that_is_not_there_is_named(run, simulate):
-    other = {"GPU_SIMULATOR_STATE": simulate().environment["GPU_SIMULATOR_STATE"]}
+    other = {"GPU_SIMULATOR_STATE": str(simulate().state)}
     assert f"{run.machine.card()['uuid']} is not here" in failure(run, env=other)
 
 

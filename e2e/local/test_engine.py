@@ -6,13 +6,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from harness import proc
-from harness.engine import Raised, start_caller
-from harness.paths import CLIENT
-from harness.ports import free_port, scrape
-from harness.run import UNDER_BUDGET
-from harness.sizes import CONTEXT, GIB, PAGE
-from harness.waiting import wait_for, wait_until
+from kit import proc
+from kit.engine import Raised, start_caller
+from kit.paths import CLIENT
+from kit.ports import free_port, scrape
+from kit.run import UNDER_BUDGET
+from kit.sizes import CONTEXT, GIB, PAGE
+from kit.waiting import wait_for, wait_until
 
 SCALED = "gpuslice.model('scale')(x)"
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
-from harness.ports import free_port
-from harness.waiting import wait_for, wait_until
+from kit.ports import free_port
+from kit.waiting import wait_for, wait_until
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 

@@ -1,10 +1,10 @@
 """Every way to take card memory is held to the budget, and credited when it is given back."""
 
 import pytest
-from harness.sizes import BUDGET, CONTEXT, MIB, PAGE
-from harness.takers import TAKERS, allocating_graph
-from harness.waiting import wait_for
-from harness.worker import OUT, OutOfMemory
+from kit.sizes import BUDGET, CONTEXT, MIB, PAGE
+from kit.takers import TAKERS, allocating_graph
+from kit.waiting import wait_for
+from kit.worker import OUT, OutOfMemory
 
 SIZE = 128 * MIB
 every_kind = pytest.mark.parametrize("take", TAKERS.values(), ids=TAKERS)

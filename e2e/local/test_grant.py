@@ -6,9 +6,9 @@ import random
 import struct
 
 import pytest
-from harness.sizes import BUDGET, CONTEXT, GIB
-from harness.waiting import wait_for
-from harness.worker import OUT, OutOfMemory
+from kit.sizes import BUDGET, CONTEXT, GIB
+from kit.waiting import wait_for
+from kit.worker import OUT, OutOfMemory
 
 # The ledger's header is frozen: eight bytes of magic, then the version.
 VERSION_AT = 8

@@ -5,12 +5,12 @@ import sys
 from functools import partial
 
 import pytest
-from harness import proc
-from harness.filling import assert_held_to_the_budget
-from harness.packages import require
-from harness.run import UNDER_BUDGET, Run
-from harness.sizes import MIB
-from harness.waiting import wait_until
+from kit import proc
+from kit.filling import assert_held_to_the_budget
+from kit.packages import require
+from kit.run import UNDER_BUDGET
+from kit.sizes import MIB
+from kit.waiting import wait_until
 
 # What programs/heap.c fills.
 HEAP = 300 * MIB
@@ -31,7 +31,7 @@ def assert_ends_well(child):
 
 def test_an_idle_heap_is_trimmed_with_no_card_and_no_driver_unless_reclaim_is_off(host, build):
     runs = [
-        Run(host, memory=None, cards=0, idle_after="200ms", reclaim=depth) for depth in ("off", "processes")
+        host.run(memory=None, cards=0, idle_after="200ms", reclaim=depth) for depth in ("off", "processes")
     ]
     untouched, trimmed = (with_a_freed_heap(run, build("heap")) for run in runs)
     wait_until(lambda: proc.resident(trimmed.pid) < HEAP // 10, "the trim")
@@ -50,7 +50,7 @@ LARGER_LAUNCHER = [
 
 @pytest.mark.parametrize("launcher", [[], LARGER_LAUNCHER], ids=["directly", "by a larger program"])
 def test_gpuslice_reclaim_trims_a_heap_and_counts_it(host, build, launcher):
-    run = Run(host, memory=None, cards=0)
+    run = host.run(memory=None, cards=0)
     child = with_a_freed_heap(run, build("heap"), launcher=launcher)
     before = proc.resident(child.pid)
     run.reclaim("caches")

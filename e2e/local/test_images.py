@@ -4,10 +4,10 @@ import re
 import shutil
 
 import pytest
-from harness.packages import require
-from harness.paths import FUNCTIONS, GPUSLICE, PROGRAMS, SHIM
-from harness.run import UNDER_BUDGET
-from harness.sizes import MIB
+from kit.packages import require
+from kit.paths import FUNCTIONS, GPUSLICE, PROGRAMS, SHIM
+from kit.run import UNDER_BUDGET
+from kit.sizes import MIB
 
 GLIBC = {"libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1", "ld-linux-x86-64.so.2"}
 INTERPOSED = {

@@ -1,10 +1,10 @@
 """A program behaves the same with and without the shim."""
 
 import pytest
-from harness import proc
-from harness.sizes import CONTEXT, GIB, MIB
-from harness.takers import FOUR_FLOATS, ON_CARD
-from harness.worker import OUT
+from kit import proc
+from kit.sizes import CONTEXT, GIB, MIB
+from kit.takers import FOUR_FLOATS, ON_CARD
+from kit.worker import OUT
 
 
 @pytest.mark.parametrize("arguments", [[], ["cuda"]], ids=["no CUDA", "CUDA"])

@@ -5,12 +5,12 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness.compiler import SHARED
-from harness.sharing import by_descriptor, by_ipc
-from harness.sizes import BUDGET, CONTEXT, GIB, MIB, STACKS
-from harness.takers import GLOBAL_CAPTURE, managed
-from harness.waiting import wait_for
-from harness.worker import OUT, OutOfMemory
+from kit.compiler import SHARED
+from kit.sharing import by_descriptor, by_ipc
+from kit.sizes import BUDGET, CONTEXT, GIB, MIB, STACKS
+from kit.takers import GLOBAL_CAPTURE, managed
+from kit.waiting import wait_for
+from kit.worker import OUT, OutOfMemory
 
 
 def assert_stays(run, worker, reason, words):

@@ -5,10 +5,10 @@ import os
 import signal
 
 import pytest
-from harness.hoarding import slow_sweeper
-from harness.sizes import BUDGET, CONTEXT, GIB, MIB
-from harness.waiting import wait_for
-from harness.worker import OutOfMemory
+from kit.hoarding import slow_sweeper
+from kit.sizes import BUDGET, CONTEXT, GIB, MIB
+from kit.waiting import wait_for
+from kit.worker import OutOfMemory
 
 # Long enough to be seen in `status` on a loaded machine.
 STEP_MS = 500

@@ -1,10 +1,10 @@
 """Steps 2 and 4 of the ladder: shrinking, parking, and the wake at the next call."""
 
 import pytest
-from harness.sizes import BUDGET, CONTEXT, GIB, MIB, STACKS
-from harness.takers import TAKERS
-from harness.waiting import wait_until
-from harness.worker import OUT, OutOfMemory
+from kit.sizes import BUDGET, CONTEXT, GIB, MIB, STACKS
+from kit.takers import TAKERS
+from kit.waiting import wait_until
+from kit.worker import OUT, OutOfMemory
 
 # The twentieth Fibonacci number, which `sim_recurse` needs a stack for.
 FIBONACCI = 20, 6765

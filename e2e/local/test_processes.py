@@ -4,9 +4,9 @@ import statistics
 import time
 
 import pytest
-from harness.sizes import BUDGET, CONTEXT, GIB, MIB
-from harness.waiting import best_time, wait_for
-from harness.worker import OUT, OutOfMemory
+from kit.sizes import BUDGET, CONTEXT, GIB, MIB
+from kit.waiting import best_time, wait_for
+from kit.worker import OUT, OutOfMemory
 
 PROCESS_LIMIT = 1024
 

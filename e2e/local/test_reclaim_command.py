@@ -3,9 +3,9 @@
 import re
 
 import pytest
-from harness.hoarding import hoarder
-from harness.sizes import CONTEXT, MIB, STACKS
-from harness.waiting import wait_for
+from kit.hoarding import hoarder
+from kit.sizes import CONTEXT, MIB, STACKS
+from kit.waiting import wait_for
 
 CACHE = 600 * MIB
 LIVE = 100 * MIB

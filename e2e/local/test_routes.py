@@ -4,11 +4,11 @@ import os
 import re
 
 import pytest
-from harness.compiler import SHARED
-from harness.filling import assert_held_to_the_budget
-from harness.run import UNDER_BUDGET
-from harness.sizes import BUDGET, CONTEXT, GIB
-from harness.worker import OUT, OUT_OF_MEMORY
+from kit.compiler import SHARED
+from kit.filling import assert_held_to_the_budget
+from kit.run import UNDER_BUDGET
+from kit.sizes import BUDGET, CONTEXT, GIB
+from kit.worker import OUT, OUT_OF_MEMORY
 
 LOCAL = os.RTLD_NOW | os.RTLD_LOCAL
 DLSYM = ["handle", "default", "next"]

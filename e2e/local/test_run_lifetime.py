@@ -6,12 +6,12 @@ import signal
 from pathlib import Path
 
 import pytest
-from harness import proc
-from harness.filling import assert_held_to_the_budget
-from harness.paths import GPUSLICE, SHIM
-from harness.run import UNDER_BUDGET, servants
-from harness.sizes import BUDGET, GIB
-from harness.waiting import wait_for, wait_until
+from kit import proc
+from kit.filling import assert_held_to_the_budget
+from kit.paths import GPUSLICE, SHIM
+from kit.run import UNDER_BUDGET, servants
+from kit.sizes import BUDGET, GIB
+from kit.waiting import wait_for, wait_until
 
 
 def await_removal(folder):

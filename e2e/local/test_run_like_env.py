@@ -7,8 +7,8 @@ import signal
 import sys
 
 import pytest
-from harness.run import UNDER_BUDGET
-from harness.waiting import PATIENCE
+from kit.run import UNDER_BUDGET
+from kit.waiting import PATIENCE
 
 
 def test_the_command_keeps_the_pid(machine):

@@ -1,7 +1,7 @@
 """Sizes and the other settings, on the command line."""
 
 import pytest
-from harness.sizes import GIB, MIB
+from kit.sizes import GIB, MIB
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,10 @@
 import socket
 
 import pytest
-from harness.ports import free_port, scrape
-from harness.run import UNDER_BUDGET
-from harness.sizes import BUDGET, CONTEXT, GIB, MIB
-from harness.worker import OutOfMemory
+from kit.ports import free_port, scrape
+from kit.run import run_command
+from kit.sizes import BUDGET, CONTEXT, GIB, MIB
+from kit.worker import OutOfMemory
 
 
 def test_the_json_gives_each_process_what_the_card_gives_it(run):
@@ -83,6 +83,6 @@ def test_the_metrics_follow_the_card_through_a_refusal_a_park_and_a_wake(machine
 
 def test_a_metrics_port_that_is_taken_is_refused_before_the_command_runs(machine, listener):
     address = f"127.0.0.1:{listener.getsockname()[1]}"
-    done = machine.execute(*UNDER_BUDGET[:-1], "--metrics-addr", address, "--", "echo", "ran")
+    done = machine.execute(*run_command(metrics_addr=address), "echo", "ran")
     assert (done.returncode, done.stdout) == (125, "")
     assert address in done.stderr

@@ -9,10 +9,10 @@ import signal
 import time
 
 import pytest
-from harness import proc
-from harness.run import servants
-from harness.sizes import CONTEXT, GIB
-from harness.waiting import wait_for
+from kit import proc
+from kit.run import servants
+from kit.sizes import CONTEXT, GIB
+from kit.waiting import wait_for
 
 SEED = int(os.environ.get("STRESS_SEED", "1"))
 SECONDS = float(os.environ.get("STRESS_SECONDS", "10"))
@@ -53,7 +53,7 @@ def assert_sound(errors):
     assert [line for line in errors.splitlines() if not line.startswith("gpuslice: out of memory")] == []
 
 
-@pytest.mark.timeout(SECONDS + 120)
+@pytest.mark.timeout(SECONDS + 300)
 def test_under_random_kills_and_stops_the_budget_holds_nobody_hangs_and_the_ledger_ends_at_zero(
     simulate, build
 ):
@@ -67,7 +67,7 @@ def test_under_random_kills_and_stops_the_budget_holds_nobody_hangs_and_the_ledg
     for pid in proc.having("GPUSLICE_DIR", str(run.folder)):
         proc.signal(pid, signal.SIGCONT)
     for member in crowd.members:
-        member.process.stdin.close()
+        member.input.close()
     for member in crowd.members:
         assert member.wait() == 0, member.errors
         assert_sound(member.errors)

@@ -6,12 +6,12 @@ import signal
 import sys
 
 import pytest
-from harness import proc
-from harness.hoarding import hoarder
-from harness.sizes import BUDGET, CONTEXT, GIB, MIB, STACKS
-from harness.terminal import Terminal
-from harness.waiting import wait_for, wait_until
-from harness.worker import OUT, OutOfMemory
+from kit import proc
+from kit.hoarding import hoarder
+from kit.sizes import BUDGET, CONTEXT, GIB, MIB, STACKS
+from kit.terminal import Terminal
+from kit.waiting import wait_for, wait_until
+from kit.worker import OUT, OutOfMemory
 
 
 def watching(run, command="gpuslice top", **size):

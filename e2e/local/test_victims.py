@@ -3,11 +3,11 @@
 from functools import partial
 
 import pytest
-from harness.hoarding import cached, hoarder, slow_sweeper
-from harness.paths import GPUSLICE
-from harness.sizes import BUDGET, CONTEXT, GIB, MIB
-from harness.waiting import wait_for, wait_until
-from harness.worker import OutOfMemory
+from kit.hoarding import cached, hoarder, slow_sweeper
+from kit.paths import GPUSLICE
+from kit.sizes import BUDGET, CONTEXT, GIB, MIB
+from kit.waiting import wait_for, wait_until
+from kit.worker import OutOfMemory
 
 BLOCK = 768 * MIB
 

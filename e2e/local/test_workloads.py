@@ -3,11 +3,11 @@
 import random
 
 import pytest
-from harness.hoarding import torch_worker
-from harness.paths import GPUSLICE
-from harness.sizes import BUDGET, CONTEXT, GIB, MIB
-from harness.waiting import wait_until
-from harness.worker import OUT, OUT_OF_MEMORY
+from kit.hoarding import torch_worker
+from kit.paths import GPUSLICE
+from kit.sizes import BUDGET, CONTEXT, GIB, MIB
+from kit.waiting import wait_until
+from kit.worker import OUT, OUT_OF_MEMORY
 
 TASK = """
 def task(handle, amount):

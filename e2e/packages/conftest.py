@@ -6,15 +6,10 @@ import subprocess
 import sys
 
 import pytest
-
-pytest.register_assert_rewrite("harness")
-
-from harness.compiler import Compiler  # noqa: E402
-from harness.filling import assert_held_to_the_budget  # noqa: E402
-from harness.machine import Machine  # noqa: E402
-from harness.paths import ROOT  # noqa: E402
-from harness.place import Host  # noqa: E402
-from harness.sizes import BUDGET  # noqa: E402
+from kit.compiler import build
+from kit.filling import assert_held_to_the_budget
+from kit.paths import ROOT
+from kit.run import UNDER_BUDGET
 
 
 @pytest.fixture(scope="session")
@@ -34,13 +29,13 @@ def tool():
 def make(tool, tmp_path_factory):
     """Returns the one file that a target writes."""
 
-    def build(target, *settings, env=None):
+    def made(target, *settings, env=None):
         folder = tmp_path_factory.mktemp(f"made {target}")
         tool("make", "-C", ROOT, target, f"PACKAGES={folder}", *settings, env=env)
         (package,) = folder.iterdir()
         return package
 
-    return build
+    return made
 
 
 @pytest.fixture(scope="session")
@@ -89,23 +84,15 @@ def assert_whole_client():
 
 
 @pytest.fixture
-def machine():
-    host = Host()
-    yield Machine(host)
-    host.clean_up()
-    host.await_the_end()
-
-
-@pytest.fixture
-def assert_it_works(machine, tmp_path_factory, version):
+def assert_it_works(machine, version):
     """What was installed under a prefix holds a program to its budget, with no file of the checkout."""
 
     def check(prefix, python):
         gpuslice = prefix / "bin/gpuslice"
         assert ROOT not in gpuslice.resolve().parents
         assert machine.output(gpuslice, "--version") == f"gpuslice {version}\n"
-        run = (gpuslice, "run", "--memory", BUDGET, "--")
-        filler = Compiler(tmp_path_factory)("linked", "-lcuda")
+        run = (gpuslice, *UNDER_BUDGET[1:])
+        filler = build("linked", "-lcuda")
         assert_held_to_the_budget(machine, machine.execute(*run, filler, cwd="/"))
         assert f"{prefix}/lib/libgpuslice.so" in machine.output(*run, "cat", "/proc/self/maps")
         where = "import gpuslice, os; print(os.path.realpath(gpuslice.__file__))"

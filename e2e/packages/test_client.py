@@ -5,8 +5,8 @@ import shutil
 import sys
 import zipfile
 
-from harness.paths import GPUSLICE, SHIM
-from harness.sizes import BUDGET
+from kit.paths import GPUSLICE, SHIM
+from kit.run import UNDER_BUDGET
 
 CALLER = """
 import gpuslice, numpy
@@ -23,7 +23,7 @@ gpuslice.model(7)
 def assert_it_calls_a_model(machine, pip):
     # Away from dist/python, the program has no copy of the package to offer.
     gpuslice, _ = (shutil.copy(file, pip.prefix.parent) for file in (GPUSLICE, SHIM))
-    run = (gpuslice, "run", "--memory", BUDGET, "--")
+    run = (gpuslice, *UNDER_BUDGET[1:])
     said = machine.output(*run, pip.prefix / "bin/python", "-c", CALLER, cwd="/")
     assert said.startswith(f"{pip.prefix}/") and said.endswith(" [0, -1, -2]\n")
 

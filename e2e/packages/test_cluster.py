@@ -6,9 +6,11 @@ import sys
 import tarfile
 
 import pytest
-from harness.packages import require
-from harness.paths import ROOT
+from kit.packages import require
+from kit.paths import ROOT, TOOLS
 
+# A build of the product may be part of these.
+pytestmark = pytest.mark.timeout(1200)
 IMAGE = "example.test:5000/team/gpuslice"
 
 
@@ -42,7 +44,7 @@ def test_the_chart_is_whole_and_pulls_the_image_of_its_version(make, tool, versi
     with tarfile.open(chart) as packed:
         files = (path for path in (ROOT / "charts").rglob("*") if path.is_file())
         assert {str(path.relative_to(ROOT / "charts")) for path in files} <= set(packed.getnames())
-    helm = shutil.which("helm") or ROOT / ".tools/helm/bin/helm"
+    helm = shutil.which("helm") or TOOLS / "helm/bin/helm"
     rendered = tool(helm, "template", "gpuslice", chart, "--namespace=gpuslice", "--kube-version=1.34.0")
     assert f"{IMAGE}:{version}" in rendered and f"gpuslice:{version}" not in rendered.replace(IMAGE, "")
 

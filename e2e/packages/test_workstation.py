@@ -7,8 +7,10 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from harness.paths import ROOT
+from kit.paths import ROOT
 
+# A build of the product may be part of any of these.
+pytestmark = pytest.mark.timeout(1200)
 # `PACKAGES_COLD=1` compiles the git URL from nothing, as a user's machine does. That takes minutes.
 COLD = bool(os.environ.get("PACKAGES_COLD"))
 

@@ -1,121 +1,74 @@
 """The conformance program on the simulator, and what only the simulator promises."""
 
-import json
 import os
 import random
 import re
-import select
 import shutil
 import signal
-import subprocess
-import sys
 import time
 from pathlib import Path
 
 import pytest
+from kit import proc
+from kit.compiler import SHARED, compiled
+from kit.paths import DRIVER, SIMULATE
+from kit.sizes import CONTEXT, GIB, MIB, PAGE
+from kit.takers import managed
+from kit.waiting import PATIENCE, wait_for, wait_until
+from kit.worker import OUT, OUT_OF_MEMORY, OutOfMemory
 
-HERE = Path(__file__).resolve().parent
-BUILT = HERE.parents[1] / "dist/simulator"
-SIMULATE = HERE.parent / "simulate"
-MIB = 1 << 20
-CONTEXT = 518 * MIB
-OWN_NAMESPACE = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--kill-child", "--mount-proc"]
-
-
-@pytest.fixture(scope="session", autouse=True)
-def built():
-    subprocess.run([HERE / "build"], check=True)
-
-
-def wait_until(condition):
-    deadline = time.monotonic() + 20
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.005)
-
-
-class Client:
-    """A running client.py. Calling it evaluates an expression there."""
-
-    def __init__(self, command, variables):
-        self.process = subprocess.Popen(
-            command, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-        )
-        self.pid = self.process.pid
-
-    def send(self, expression):
-        print(expression, file=self.process.stdin, flush=True)
-
-    def __call__(self, expression):
-        self.send(expression)
-        assert select.select([self.process.stdout], [], [], 90)[0], f"{expression} hangs"
-        return json.loads(self.process.stdout.readline())
-
-    def kill(self):
-        self.process.kill()
-        self.process.wait()
+OWN_NAMESPACE = ("unshare", "--user", "--map-root-user", "--pid", "--fork", "--kill-child", "--mount-proc")
+NO_DEVICE, DRIVER_NOT_LOADED, NOT_SUPPORTED = 100, 9, 801
+# Allocates and frees until it is killed.
+CHURN = """
+import random
+chance, held = random.Random({seed}), []
+while True:
+    code, address = call("cuMemAlloc_v2", None, chance.randrange(1, 200 << 20))
+    assert code in (0, 2), code
+    held.append(address if code == 0 else 0)
+    if len(held) > 3:
+        assert call("cuMemFree_v2", held.pop(chance.randrange(len(held))))[0] == 0
+"""
 
 
-class Machine:
-    """A driver folder whose state file is elsewhere, found with no variable, as in a container."""
-
-    def __init__(self, folder):
-        self.driver, self.state, self.clients = folder / "driver", folder / "cards.state", []
-        shutil.copytree(BUILT, self.driver, symlinks=True)
-        (self.driver / "simulator.state").symlink_to(self.state)
-        self.create("")
-
-    def create(self, options):
-        subprocess.run([BUILT / "simctl", "create", self.state, *options.split()], check=True)
-
-    def cards(self):
-        return json.loads(subprocess.check_output([self.driver / "simctl", "status"], env={}))["cards"]
-
-    def used(self):
-        return self.cards()[0]["used"]
-
-    def client(self, under=(), **variables):
-        command = [*under, sys.executable, HERE / "client.py"]
-        self.clients.append(Client(command, {"LD_LIBRARY_PATH": str(self.driver), **variables}))
-        return self.clients[-1]
-
-    def started(self, under=(), **variables):
-        client = self.client(under, **variables)
-        assert client("start()") == 0
-        return client
+def listed(worker):
+    """NVML's pid and bytes for each process."""
+    worker.nvmlInit_v2()
+    card = worker.nvmlDeviceGetHandleByIndex_v2(0, OUT)
+    worker.do("count, rows = ctypes.c_uint(16), (c_uint64 * 3 * 16)()")
+    assert (
+        worker.do(f"call('nvmlDeviceGetComputeRunningProcesses_v3', {card}, ctypes.byref(count), rows)[0]")
+        == 0
+    )
+    return worker.do("[[row[0] & 0xFFFFFFFF, row[1]] for row in rows[: count.value]]")
 
 
-@pytest.fixture
-def machine(tmp_path):
-    machine = Machine(tmp_path)
-    yield machine
-    for client in machine.clients:
-        client.kill()
-        client.process.communicate()
+def conformance(machine, *words):
+    return machine.start(DRIVER / "conformance", *words).finish(4 * PATIENCE)
 
 
-@pytest.mark.parametrize("options", [[], ["--cards", "8Gi,4Gi", "--reserved", "480Mi"]])
-def test_the_simulator_conforms(options):
-    run = subprocess.run([SIMULATE, *options, "--", BUILT / "conformance"], capture_output=True, text=True)
-    assert re.search(r"^[1-9]\d* passed, 0 failed\n\Z", run.stdout, re.MULTILINE), run.stdout
-    assert run.returncode == 0
+@pytest.mark.parametrize("settings", [{}, {"cards": "8Gi,4Gi", "reserved": "480Mi"}], ids=str)
+def test_the_simulator_conforms(simulate, settings):
+    done = conformance(simulate(**settings))
+    assert re.search(r"^[1-9]\d* passed, 0 failed\n\Z", done.stdout, re.MULTILINE), done.stdout
+    assert done.returncode == 0
 
 
-def test_conformance_notices_a_driver_that_differs():
-    command = [SIMULATE, "--context-size", "300Mi", "--", BUILT / "conformance", "a_primary_context"]
-    run = subprocess.run(command, capture_output=True, text=True)
-    assert (run.returncode, run.stdout.splitlines()[-1]) == (1, "0 passed, 1 failed")
-    assert "(true, 300, 0), not (true, 518, 0)" in run.stdout
+def test_conformance_notices_a_driver_that_differs(simulate):
+    done = conformance(simulate(context_size="300Mi"), "a_primary_context")
+    assert (done.returncode, done.stdout.splitlines()[-1]) == (1, "0 passed, 1 failed")
+    assert "(true, 300, 0), not (true, 518, 0)" in done.stdout
 
 
 @pytest.mark.parametrize(("ending", "status"), [("exit 7", 7), ("kill -KILL $$", -signal.SIGKILL)])
-def test_simulate_keeps_streams_and_status_and_cleans_up(tmp_path, ending, status):
+def test_simulate_keeps_streams_and_status_and_cleans_up(host, tmp_path, ending, status):
     script = f'cat; test -f "$GPU_SIMULATOR_STATE" && echo "$1" >&2; {ending}'
-    command = [SIMULATE, "--", "sh", "-c", script, "sh", "two  words"]
-    variables = {**os.environ, "TMPDIR": str(tmp_path)}
-    run = subprocess.run(command, input="in", capture_output=True, text=True, env=variables)
-    assert (run.stdout, run.stderr, run.returncode) == ("in", "two  words\n", status)
-    wait_until(lambda: not any(tmp_path.iterdir()))
+    child = host.start(SIMULATE, "--", "sh", "-c", script, "sh", "two  words", env={"TMPDIR": str(tmp_path)})
+    child.send("in")
+    done = child.finish()
+    assert (done.stdout, done.stderr, done.returncode) == ("in\n", "two  words\n", status)
+    wait_until(lambda: not any(tmp_path.iterdir()), "the folder to go")
 
 
 @pytest.mark.parametrize(
@@ -127,193 +80,219 @@ def test_simulate_keeps_streams_and_status_and_cleans_up(tmp_path, ending, statu
         ("", "usage"),
     ],
 )
-def test_simulate_refuses_bad_options(options, advice):
-    run = subprocess.run([SIMULATE, *options.split(), "true"], capture_output=True, text=True)
-    assert run.returncode == 125
-    assert advice in run.stderr
+def test_simulate_refuses_bad_options(host, options, advice):
+    done = host.execute(SIMULATE, *options.split(), "true")
+    assert done.returncode == 125
+    assert advice in done.stderr
+
+
+def test_with_no_variable_the_cards_are_found_by_a_link_beside_the_libraries_as_in_a_container(
+    host, machine, tmp_path
+):
+    driver = shutil.copytree(DRIVER, tmp_path / "driver", symlinks=True)
+    (driver / "simulator.state").symlink_to(machine.state)
+    host.worker(env={"LD_LIBRARY_PATH": str(driver)})
+    assert machine.used() == CONTEXT
+    assert host.output(driver / "simctl", "status") == machine.output("simctl", "status")
 
 
 def test_without_cards_the_driver_does_not_start(machine):
     machine.state.write_bytes(b"not a state file")
-    assert machine.client()("cuda.cuInit(0), nvml.nvmlInit_v2()") == [100, 9]
+    worker = machine.python()
+    assert (worker.code("cuInit", 0), worker.code("nvmlInit_v2")) == (NO_DEVICE, DRIVER_NOT_LOADED)
 
 
-def test_visible_devices_reorder_the_cards(machine):
-    machine.create("--cards 1Gi,2Gi,3Gi")
-    client = machine.started(CUDA_VISIBLE_DEVICES=f"2,{machine.cards()[0]['uuid']}")
-    assert client("sizes()") == [3072, 1024]
+def test_visible_devices_reorder_the_cards(simulate):
+    machine = simulate(cards="1Gi,2Gi,3Gi")
+    worker = machine.worker(env={"CUDA_VISIBLE_DEVICES": f"2,{machine.card()['uuid']}"})
+    devices = range(worker.cuDeviceGetCount(OUT))
+    assert [worker.cuDeviceTotalMem_v2(OUT, device) for device in devices] == [3 * GIB, GIB]
     assert [card["used"] for card in machine.cards()] == [0, 0, CONTEXT]
 
 
 def test_a_killed_process_is_free_at_once_though_its_child_lives(machine):
-    first = machine.started()
-    first("allocate(1024 * MIB)")
-    child = first("fork()")
+    first = machine.worker()
+    first.allocate(GIB)
+    child, _ = first.do("fork(linger=True)")
     first.kill()
     assert machine.used() == 0
     os.kill(child, 0)
-    second = machine.started()
-    (card,) = machine.cards()
-    assert [(process["pid"], process["used"]) for process in card["processes"]] == [(second.pid, CONTEXT)]
-    assert card["peak"] == CONTEXT + 1024 * MIB
+    second = machine.worker()
+    assert (machine.held(), machine.peak()) == ({second.pid: CONTEXT}, CONTEXT + GIB)
 
 
 def test_exec_frees_the_memory(machine):
-    client = machine.started()
-    assert client("os.execv('/bin/sh', ['sh', '-c', 'echo 1; read line'])") == 1
-    assert (machine.used(), client.process.poll()) == (0, None)
+    worker = machine.worker()
+    assert worker.do("os.execv('/bin/sh', ['sh', '-c', 'echo 1; read line'])") == 1
+    assert (machine.used(), worker.process.poll()) == (0, None)
 
 
-def test_a_stopped_process_keeps_its_memory(machine):
-    machine.create("--cards 2Gi")
-    stopped, other = machine.started(), machine.started()
-    stopped("allocate(1000 * MIB)")
-    os.kill(stopped.pid, signal.SIGSTOP)
-    assert other("allocate(14 * MIB), allocate(12 * MIB) is None") == [None, False]
+def test_a_stopped_process_keeps_its_memory(simulate):
+    machine = simulate(cards="2Gi")
+    stopped, other = machine.worker(), machine.worker()
+    stopped.allocate(1000 * MIB)
+    stopped.stop()
+    assert [other.code("cuMemAlloc_v2", OUT, size * MIB) for size in (14, 12)] == [OUT_OF_MEMORY, 0]
 
 
-def test_kills_and_stops_at_any_point_harm_nobody(machine):
-    machine.create("--cards 1Gi --context-size 0Mi")
-    chance, witness = random.Random(1), machine.started()
+def test_kills_and_stops_at_any_point_harm_nobody(simulate):
+    machine = simulate(cards="1Gi", context_size="0Mi")
+    chance, witness = random.Random(1), machine.worker()
+    witness.do(
+        """
+def cycle():
+    code, address = call("cuMemAlloc_v2", None, 2 << 20)
+    return code or call("cuMemFree_v2", address)[0]
+"""
+    )
     for seed in range(0, 40, 4):
-        victims = [machine.started() for _ in range(4)]
+        victims = [machine.worker() for _ in range(4)]
         for offset, victim in enumerate(victims):
-            victim.send(f"churn({seed + offset})")
+            victim.begin(CHURN.format(seed=seed + offset))
         for _ in range(50):
-            os.kill(
-                chance.choice(victims).pid, chance.choice([signal.SIGSTOP, signal.SIGCONT, signal.SIGCONT])
-            )
-            witness("[free(allocate(2 * MIB) or 0) for _ in range(200)][0]")
+            blow = chance.choice([signal.SIGSTOP, signal.SIGCONT, signal.SIGCONT])
+            os.kill(chance.choice(victims).pid, blow)
+            assert set(witness.do("[*{cycle() for _ in range(200)}]")) <= {0, OUT_OF_MEMORY}
         for victim in victims:
             assert victim.process.poll() is None
             victim.kill()
         assert machine.used() == 0
-    assert 900 * MIB < machine.cards()[0]["peak"] <= 1024 * MIB
-    assert witness("allocate(1024 * MIB)") is not None
+    assert 900 * MIB < machine.peak() <= GIB
+    witness.allocate(GIB)
 
 
-def test_racing_processes_get_each_page_once(machine):
-    machine.create("--cards 64Gi --context-size 0Mi")
-    racers = [machine.started() for _ in range(4)]
+def test_racing_processes_get_each_page_once(simulate):
+    machine = simulate(cards="64Gi", context_size="0Mi")
+    racers = [machine.worker() for _ in range(4)]
     for racer in racers:
-        racer.send("len(list(iter(lambda: allocate(2 * MIB), None)))")
-    assert sum(json.loads(racer.process.stdout.readline()) for racer in racers) == 64 * 512
+        racer.begin(f"list(iter(lambda: call('cuMemAlloc_v2', None, {PAGE})[0], {OUT_OF_MEMORY})).count(0)")
+    assert sum(racer.result() for racer in racers) == 64 * GIB // PAGE
 
 
-def test_1100_processes_share_a_card(machine):
-    machine.create("--context-size 2Mi")
-    pids = machine.client()("[fork(start) for _ in range(1100)]")
-    (card,) = machine.cards()
-    assert sorted(process["pid"] for process in card["processes"]) == sorted(pids)
-    assert card["used"] == 2200 * MIB
+def test_1100_processes_share_a_card(simulate):
+    machine = simulate(context_size="2Mi")
+    parent = machine.python()
+    work = "[call('cuInit', 0)[0], call('cuDevicePrimaryCtxRetain', None, 0)[0]]"
+    children = dict(parent.do(f"fork({work!r}, linger=True)") for _ in range(1100))
+    assert all(codes == [0, 0] for codes in children.values())
+    assert (machine.held(), machine.used()) == (dict.fromkeys(children, PAGE), 1100 * PAGE)
 
 
 def test_an_importer_keeps_a_dead_exporters_block_on_the_card(machine):
-    exporter, importers = machine.started(), [machine.started(), machine.started()]
-    handle = exporter("export(allocate(100 * MIB))")
+    exporter, importers = machine.worker(), [machine.worker(), machine.worker()]
+    handle = exporter.cuIpcGetMemHandle([0] * 8, exporter.allocate(100 * MIB))
     for importer in importers:
-        importer(f"open_handle({handle})")
+        assert importer.do(f"open_ipc({handle})[0]") == 0
     for left, victim in zip((3, 2, 1), [exporter, *importers]):
         assert machine.used() == left * CONTEXT + 100 * MIB
         victim.kill()
-    assert (machine.used(), machine.cards()[0]["peak"]) == (0, 3 * CONTEXT + 100 * MIB)
+    assert (machine.used(), machine.peak()) == (0, 3 * CONTEXT + 100 * MIB)
 
 
 def test_pid_namespaces_share_the_card_but_list_only_their_own_and_inner_ones(machine):
-    if subprocess.run([*OWN_NAMESPACE, "true"], capture_output=True).returncode != 0:
+    if machine.execute(*OWN_NAMESPACE, "true").returncode != 0:
         pytest.skip("this machine does not allow user namespaces")
-    first, second = machine.started(OWN_NAMESPACE), machine.started(OWN_NAMESPACE)
-    second("allocate(2 * MIB)")
-    assert (first("listed()"), second("listed()")) == ([[1, CONTEXT]], [[1, CONTEXT + 2 * MIB]])
-    assert machine.used() == 2 * CONTEXT + 2 * MIB
-    inner = [int(Path(f"/proc/{one.pid}/task/{one.pid}/children").read_text()) for one in (first, second)]
-    outer = machine.started()
-    assert outer("listed()") == [[inner[0], CONTEXT], [inner[1], CONTEXT + 2 * MIB], [outer.pid, CONTEXT]]
+    first, second = (machine.worker(under=OWN_NAMESPACE) for _ in range(2))
+    second.allocate(PAGE)
+    assert (listed(first), listed(second)) == ([[1, CONTEXT]], [[1, CONTEXT + PAGE]])
+    assert machine.used() == 2 * CONTEXT + PAGE
+    inner = [int(proc.read(one.pid, f"task/{one.pid}/children")) for one in (first, second)]
+    outer = machine.worker()
+    assert listed(outer) == [[inner[0], CONTEXT], [inner[1], CONTEXT + PAGE], [outer.pid, CONTEXT]]
     outer.kill()
     second.kill()
-    wait_until(lambda: machine.used() == CONTEXT)
+    wait_for(machine.used, CONTEXT)
 
 
 def test_many_allocations_do_not_slow_the_next(machine):
-    client = machine.started()
-    alone = client("allocate(1) and seconds_a_pair()")
-    assert client("all([allocate(512 + n % 7 * 512) for n in range(100_000)])")
-    assert client("allocate(4096) and seconds_a_pair()") < 3 * alone
+    worker = machine.worker()
+    pair = "lambda: call('cuMemFree_v2', call('cuMemAlloc_v2', None, 4096)[1])"
+    best = f"min(__import__('timeit').repeat({pair}, number=500, repeat=20))"
+    worker.allocate(1)
+    alone = worker.do(best)
+    assert not worker.do("any(call('cuMemAlloc_v2', None, 512 + n % 7 * 512)[0] for n in range(100_000))")
+    worker.allocate(4096)
+    assert worker.do(best) < 3 * alone
 
 
 def test_large_allocations_take_no_host_memory(machine):
-    client = machine.started()
-    before, address = client("resident()"), client("allocate(15 << 30)")
-    assert client(f"call(cuda.cuMemsetD8_v2, {address}, 1, 1 << 30)") == 0
-    assert client("resident()") - before < 8 * MIB
+    worker = machine.worker()
+    before = proc.resident(worker.pid)
+    worker.cuMemsetD8_v2(worker.allocate(15 * GIB), 1, GIB)
+    assert proc.resident(worker.pid) - before < 8 * MIB
 
 
 def test_managed_memory_leaves_the_card_when_freed(machine):
-    client = machine.started()
-    address = client("get(cuda.cuMemAllocManaged, 64 * MIB, 1)")
+    worker = machine.worker()
+    worker.cuMemAllocManaged(OUT, 64 * MIB, 1)
     assert machine.used() == CONTEXT
-    assert client(f"call(cuda.cuMemsetD8_v2, {address}, 1, 1), listed()") == [0, [[client.pid, CONTEXT]]]
-    assert machine.used() == CONTEXT + 64 * MIB
-    assert client(f"free({address}), listed()") == [None, [[client.pid, CONTEXT]]]
-    assert machine.used() == CONTEXT
+    give_back = managed(worker, 64 * MIB)
+    assert (listed(worker), machine.used()) == ([[worker.pid, CONTEXT]], CONTEXT + 64 * MIB)
+    give_back()
+    assert (listed(worker), machine.used()) == ([[worker.pid, CONTEXT]], CONTEXT)
 
 
-def test_nvml_can_list_host_pids(machine):
-    machine.create("--nvml-pids host")
-    client = machine.started()
-    (process,) = machine.cards()[0]["processes"]
-    assert client("listed()") == [[process["host_pid"], CONTEXT]]
+def test_nvml_can_list_host_pids(simulate):
+    machine = simulate(nvml_pids="host")
+    worker = machine.worker()
+    (process,) = machine.card()["processes"]
+    assert listed(worker) == [[process["host_pid"], CONTEXT]]
     assert not Path(f"/proc/{process['host_pid']}").exists()
 
 
 def test_a_variable_can_withhold_nvmls_figure_from_one_process(machine):
-    client = machine.started(GPU_SIMULATOR_NVML_USAGE="off")
-    assert client("listed()") == [[client.pid, 2**64 - 1]]
-    assert machine.client()("listed()") == [[client.pid, CONTEXT]]
+    worker = machine.worker(env={"GPU_SIMULATOR_NVML_USAGE": "off"})
+    assert listed(worker) == [[worker.pid, 2**64 - 1]]
+    assert listed(machine.python()) == [[worker.pid, CONTEXT]]
 
 
-def test_a_small_context_has_a_small_stack(machine):
-    machine.create("--context-size 64Mi")
-    client = machine.started()
+def test_a_small_context_has_a_small_stack(simulate):
+    machine = simulate(context_size="64Mi")
+    worker = machine.worker()
     assert machine.used() == 64 * MIB
-    assert client("call(cuda.cuCtxSetLimit, 0, 0)") == 0
+    worker.cuCtxSetLimit(0, 0)
     assert machine.used() == 32 * MIB
 
 
 def test_a_stack_that_does_not_fit_is_refused(machine):
-    assert machine.started()("call(cuda.cuCtxSetLimit, 0, 500 << 10), get(cuda.cuCtxGetLimit, 0)") == [
-        2,
-        1024,
-    ]
+    worker = machine.worker()
+    with pytest.raises(OutOfMemory):
+        worker.cuCtxSetLimit(0, 500 << 10)
+    assert worker.cuCtxGetLimit(OUT, 0) == 1024
 
 
-def test_checkpoints_can_be_unsupported(machine):
-    machine.create("--checkpoint off")
-    assert machine.started()("checkpoint('Lock')[0], allocate(1) is None") == [801, False]
+def test_checkpoints_can_be_unsupported(simulate):
+    worker = simulate(checkpoint="off").worker()
+    assert worker.code("cuCheckpointProcessLock", worker.pid, 0) == NOT_SUPPORTED
+    worker.allocate(1)
 
 
-def test_checkpoints_can_take_time(machine):
-    machine.create("--checkpoint-ms 200 --restore-ms 100")
-    client = machine.started()
+def test_checkpoints_can_take_time(simulate):
+    machine = simulate(checkpoint_ms=200, restore_ms=100)
+    worker = machine.worker()
+    # Load only adds to a time, so a least time is safe to assert.
     for step, least, used in [("Lock", 0, CONTEXT), ("Checkpoint", 0.2, 0), ("Restore", 0.1, CONTEXT)]:
-        code, seconds = client(f"checkpoint({step!r})")
-        assert (code, machine.used()) == (0, used)
-        assert seconds >= least
+        began = time.monotonic()
+        worker.call(f"cuCheckpointProcess{step}", worker.pid, 0)
+        assert time.monotonic() - began >= least
+        assert machine.used() == used
 
 
 def test_functions_from_the_future_work(machine):
-    client = machine.started()
-    for function in ["cuda.cuEchoFuture", "look_up(b'cuEchoFuture', 13000)"]:
-        assert client(f"echo({function})") == [*range(0, -10, -1), 0.5]
-    client("get(cuda.cuMemAllocFuture, 2 * MIB), get(look_up(b'cuMemAllocFuture', 13000), 4 * MIB)")
-    assert client("call(look_up(b'cuMemAlloc', 99000), 0, 8 * MIB, byref(c_uint64()))") == 0
-    assert machine.used() == CONTEXT + 14 * MIB
+    worker = machine.worker()
+    for find in ["library('libcuda.so.1')['{}']", "look_up('{}', 13000)"]:
+        worker.do(f"echo, out = {find.format('cuEchoFuture')}, (ctypes.c_double * 11)()")
+        assert worker.do("echo(out, *map(ctypes.c_int64, range(0, -10, -1)), ctypes.c_float(0.5))") == 0
+        assert worker.do("list(out)") == [*range(0, -10, -1), 0.5]
+        assert worker.do(f"{find.format('cuMemAllocFuture')}(out, c_uint64({PAGE}))") == 0
+    assert worker.do(f"look_up('cuMemAlloc', 99000)(None, c_uint64({4 * PAGE}), out)") == 0
+    assert machine.used() == CONTEXT + 6 * PAGE
 
 
 def test_a_preloaded_library_cannot_capture_the_drivers_own_references(machine, tmp_path):
-    source, library = "int cuMemAlloc_v2(void) { return 999; }", tmp_path / "interposer.so"
-    subprocess.run(["cc", "-shared", "-fPIC", "-xc", "-", "-o", library], input=source, text=True, check=True)
-    client = machine.started(LD_PRELOAD=str(library))
-    assert client("ctypes.CDLL(None).cuMemAlloc_v2()") == 999
-    client("get(look_up(b'cuMemAlloc', 13000), 2 * MIB)")
-    assert machine.used() == CONTEXT + 2 * MIB
+    source = tmp_path / "interposer.c"
+    source.write_text("int cuMemAlloc_v2(void) { return 999; }")
+    worker = machine.worker(env={"LD_PRELOAD": str(compiled("cc", source, *SHARED))})
+    assert worker.do("library(None).cuMemAlloc_v2()") == 999
+    assert worker.do(f"look_up('cuMemAlloc', 13000)((c_uint64 * 1)(), c_uint64({PAGE}))") == 0
+    assert machine.used() == CONTEXT + PAGE

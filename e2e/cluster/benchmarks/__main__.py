@@ -3,11 +3,11 @@
 import argparse
 import os
 
-from harness import images
-from harness.install import TEST_VALUES, Install
-from harness.kube import new_namespace
-from harness.machines import Node, state
-from harness.pods import Pods
+from kit.cluster import images
+from kit.cluster.install import TEST_VALUES, Install
+from kit.cluster.kube import new_namespace
+from kit.cluster.machines import Node, state
+from kit.cluster.pods import Pods
 from table import chosen_rows
 
 from benchmarks import ready, registration, rest

@@ -4,10 +4,10 @@ import random
 import time
 from collections.abc import Iterator
 
-from harness.install import Install
-from harness.kube import Namespace
-from harness.machines import Node
-from harness.pods import Pods
+from kit.cluster.install import Install
+from kit.cluster.kube import Namespace
+from kit.cluster.machines import Node
+from kit.cluster.pods import Pods
 from table import Sides, added_row
 
 ROUNDS = 12

@@ -9,10 +9,11 @@ import time
 from collections.abc import Iterator
 from datetime import datetime
 
-from harness.install import Install
-from harness.kube import Namespace, until
-from harness.machines import LOGS, Node
-from harness.pods import Pods
+from kit.cluster.install import Install
+from kit.cluster.kube import Namespace
+from kit.cluster.machines import LOGS, Node
+from kit.cluster.pods import Pods
+from kit.waiting import wait_until
 from table import row
 
 ROUNDS = 12
@@ -39,5 +40,5 @@ def _restart(node: Node) -> tuple[float, float]:
         stamps = re.findall(rf'^I\d+ (\S+) .*\] "(?:{"|".join(_STEPS)})"', text, re.MULTILINE)
         return [datetime.strptime(stamp, "%H:%M:%S.%f") for stamp in stamps] if len(stamps) >= 4 else None
 
-    start, socket, _, second_resource, *_ = until("both resources to register", times)
+    start, socket, _, second_resource, *_ = wait_until(times, "both resources to register")
     return (socket - start).total_seconds() % 86400, (second_resource - start).total_seconds() % 86400

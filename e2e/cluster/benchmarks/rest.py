@@ -6,12 +6,12 @@ import re
 import time
 from collections.abc import Iterator
 
-from harness.install import Install
-from harness.kube import Namespace, Object
-from harness.machines import Daemon, Node, container_id
-from harness.pods import Pods
-from harness.verdict import Shape
-from harness.witnesses import Witnesses
+from kit.cluster.install import Install
+from kit.cluster.kube import Namespace, Object
+from kit.cluster.machines import Daemon, Node, container_id
+from kit.cluster.pods import Pods
+from kit.cluster.verdict import Shape
+from kit.cluster.witnesses import Witnesses
 from table import row
 
 PODS = 12

@@ -13,7 +13,7 @@ SERVICES=10.251.0
 API_SERVER=$LAN.100
 
 # supervise NAME COMMAND...: keeps it running, as a service manager would, so that tests may kill it.
-# It stays down while NAME.stopped exists in the machine's folder. See harness/machines.py.
+# It stays down while NAME.stopped exists in the machine's folder. See e2e/kit/cluster/machines.py.
 supervise() {
     while :; do
         while [[ -e $MACHINE/$1.stopped ]]; do sleep 0.05; done

@@ -1,4 +1,6 @@
-"""Takes its share of each card, tells the test what it was given, and holds on. See harness/witnesses.py.
+"""Takes its share of each card, tells the test what it was given, and holds on.
+
+Its other end is e2e/kit/cluster/witnesses.py.
 
     witness.py HOST PORT SHARE_MIB BEYOND_MIB
 

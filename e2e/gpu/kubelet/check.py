@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import http.client
 import json
 import re
 import sys
@@ -14,8 +13,11 @@ from typing import Any
 
 import node
 import pod
-from host import REPOSITORY, Host
-from steps import Daemon, Stopped, say, until
+from host import Host
+from kit.paths import PLUGIN, ROOT
+from kit.ports import metrics
+from kit.waiting import wait_until
+from steps import Daemon, Stopped, say
 
 METRICS_PORT = 19478
 REGISTERED = "is registered"
@@ -26,10 +28,7 @@ KUBELET_SOCKET = Path("/var/lib/kubelet/device-plugins/kubelet.sock")
 
 
 def metric(name: str) -> float:
-    connection = http.client.HTTPConnection("127.0.0.1", METRICS_PORT, timeout=5)
-    connection.request("GET", "/metrics")
-    text = connection.getresponse().read().decode()
-    return sum(map(float, re.findall(rf"^gpuslice_{name}{{.*}} (\S+)$", text, re.MULTILINE)))
+    return metrics(METRICS_PORT).value(f"gpuslice_{name}") or 0
 
 
 def mib(name: str) -> int:
@@ -47,17 +46,15 @@ def start(logs: Path, simulated: bool) -> tuple[Host, Daemon, Daemon]:
         node.start_containerd(logs)
         say("containerd runs")
         kubelet = node.start_kubelet(logs)
-        kubelet.until("the kubelet's socket for plugins", KUBELET_SOCKET.exists, 20)
+        kubelet.reach("the kubelet's socket for plugins", KUBELET_SOCKET.exists, 20)
         say("the kubelet runs")
         host = finding.result()
     say(f"PyTorch works on the host, with the driver in {host.driver}")
     host.complete_devices(node.STATE / "dev")
-    flags = [f"--driver-dir={host.driver}", f"--device-dir={host.devices}", f"--prefix={REPOSITORY}/dist"]
-    plugin = Daemon(
-        logs, REPOSITORY / "dist/bin/gpuslice-plugin", "node", f"--metrics-port={METRICS_PORT}", *flags
-    )
-    plugin.until("the plugin to register", lambda: plugin.said(REGISTERED) == 2, 15)
-    kubelet.until("the kubelet to take both lists", lambda: kubelet.said("Processed device updates") >= 2, 10)
+    flags = [f"--driver-dir={host.driver}", f"--device-dir={host.devices}", f"--prefix={ROOT}/dist"]
+    plugin = Daemon(logs, PLUGIN, "node", f"--metrics-port={METRICS_PORT}", *flags)
+    plugin.reach("the plugin to register", lambda: plugin.said(REGISTERED) == 2, 15)
+    kubelet.reach("the kubelet to take both lists", lambda: kubelet.said("Processed device updates") >= 2, 10)
     say(f"the plugin offers {mib('card_capacity')} MiB")
     return host, kubelet, plugin
 
@@ -73,9 +70,9 @@ def fill(host: Host, kubelet: Daemon) -> dict[str, Any]:
             raise Stopped("the pod's program failed")
         return re.findall(r"REPORT (.*)\n", pod_output())
 
-    kubelet.until("the pod's first container", lambda: list(Path("/var/log/pods").glob("*/*/*.log")), 20)
+    kubelet.reach("the pod's first container", lambda: list(Path("/var/log/pods").glob("*/*/*.log")), 20)
     say("the pod was admitted, and its sidecar runs")
-    report: dict[str, Any] = json.loads(kubelet.until("the pod's report", reported, 90)[0])
+    report: dict[str, Any] = json.loads(kubelet.reach("the pod's report", reported, 90)[0])
     say(f"the pod reports {report}")
     return report
 
@@ -87,9 +84,9 @@ def check(logs: Path, simulated: bool) -> bool:
     say("the plugin at rest: " + ", ".join(f"{name} {int(kib) / 1024:.1f} MiB" for name, kib in resident))
     report = fill(host, kubelet)
     used = host.used_mib() - idle
-    with suppress(Stopped):
-        until(
-            "the audit", lambda: mib("pod_audited") > report["taken_mib"] and metric("pod_refusals_total"), 5
+    with suppress(TimeoutError):
+        wait_until(
+            lambda: mib("pod_audited") > report["taken_mib"] and metric("pod_refusals_total"), "the audit", 5
         )
     # The audit believes a thing at its third reading, and reads once a second.
     time.sleep(3)
@@ -111,9 +108,9 @@ def check(logs: Path, simulated: bool) -> bool:
 
     with kubelet.killed():
         KUBELET_SOCKET.unlink()
-    kubelet.until("the new kubelet's socket", KUBELET_SOCKET.exists, 15)
+    kubelet.reach("the new kubelet's socket", KUBELET_SOCKET.exists, 15)
     returned = time.monotonic()
-    plugin.until("the plugin to register again", lambda: plugin.said(REGISTERED) == 4, 10)
+    plugin.reach("the plugin to register again", lambda: plugin.said(REGISTERED) == 4, 10)
     say(f"the plugin was registered {time.monotonic() - returned:.2f} s after the kubelet's return")
     return all(facts.values())
 
@@ -121,7 +118,7 @@ def check(logs: Path, simulated: bool) -> bool:
 def main(logs: Path, simulated: bool) -> int:
     try:
         passed = check(logs, simulated)
-    except Stopped as reason:
+    except (Stopped, TimeoutError) as reason:
         for log in sorted(logs.iterdir()):
             lines = log.read_text(errors="replace").splitlines()
             errors = [line for line in lines if re.match(ERROR, line) and not re.search(EXPECTED, line)]

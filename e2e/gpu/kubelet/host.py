@@ -10,11 +10,10 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from kit.paths import DRIVER, STANDIN
 from steps import run, say
 
-REPOSITORY = Path(__file__).resolve().parents[3]
 SYSTEM_LIBRARIES = Path("/usr/lib/x86_64-linux-gnu")
-SIMULATOR = REPOSITORY / "dist/simulator"
 STATE = "GPU_SIMULATOR_STATE"
 _PROFILERS_NODE = "nvidia-uvm-tools"
 # Uses the card once, and prints where Python and its libraries came from.
@@ -54,13 +53,13 @@ class Host:
         for place, names in [(driver, ["libcuda.so.1", "libnvidia-ml.so.1"]), (others, ["libc10_cuda.so"])]:
             place.mkdir(parents=True)
             for name in names:
-                shutil.copy(SIMULATOR / name, place)
+                shutil.copy(DRIVER / name, place)
         devices.mkdir()
         for name in ("nvidiactl", "nvidia-uvm", "nvidia0"):
             os.mknod(devices / name, stat.S_IFCHR | 0o666, os.stat("/dev/null").st_rdev)
         os.environ[STATE] = str(folder / "simulator.state")
-        run(SIMULATOR / "simctl", "create", os.environ[STATE])
-        stand_ins = {"LD_LIBRARY_PATH": f"{driver}:{others}", "PYTHONPATH": f"{REPOSITORY}/e2e/demo/standin"}
+        run(DRIVER / "simctl", "create", os.environ[STATE])
+        stand_ins = {"LD_LIBRARY_PATH": f"{driver}:{others}", "PYTHONPATH": str(STANDIN)}
         host = cls.real(dict(os.environ) | stand_ins)
         host.devices, host.variables = devices, {STATE: os.environ[STATE]}
         return host
@@ -79,7 +78,7 @@ class Host:
     def used_mib(self) -> int:
         """What the driver says that processes hold, asked without gpuslice."""
         if STATE in self.variables:
-            return int(json.loads(run(SIMULATOR / "simctl", "status"))["cards"][0]["used"]) >> 20
+            return int(json.loads(run(DRIVER / "simctl", "status"))["cards"][0]["used"]) >> 20
         return sum(
             map(int, run("nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits").split())
         )

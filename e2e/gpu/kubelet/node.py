@@ -9,7 +9,7 @@ import tarfile
 from pathlib import Path
 
 import image
-from host import REPOSITORY
+from kit.paths import ROOT
 from steps import Daemon, run
 
 STATE = Path("/run/node")
@@ -33,7 +33,7 @@ containerd.snapshotter = "native"
 
 def unpack() -> None:
     MANIFESTS.mkdir(parents=True)
-    with tarfile.open(REPOSITORY / "dist/kubelet/programs.tar.xz", "r|xz") as programs:
+    with tarfile.open(ROOT / "dist/kubelet/programs.tar.xz", "r|xz") as programs:
         programs.extractall(STATE, filter="data")
     os.environ["PATH"] = f"{STATE}/bin:{os.environ['PATH']}"
     run("busybox", "ip", "link", "set", "lo", "up")
@@ -43,7 +43,7 @@ def unpack() -> None:
 def start_containerd(logs: Path) -> None:
     (STATE / "containerd.toml").write_text(_CONTAINERD)
     containerd = Daemon(logs, "containerd", "--config", STATE / "containerd.toml")
-    containerd.until("its socket", _SOCKET.exists, 15)
+    containerd.reach("its socket", _SOCKET.exists, 15)
     image.serve(STATE / "bin/busybox")
 
 

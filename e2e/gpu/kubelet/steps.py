@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TypeVar
 
+from kit.waiting import wait_until
+
 T = TypeVar("T")
 BEGAN = time.monotonic()
 
@@ -19,15 +21,6 @@ class Stopped(Exception):
 
 def say(text: str) -> None:
     print(f"[{time.monotonic() - BEGAN:4.1f} s] {text}")
-
-
-def until(what: str, condition: Callable[[], T | None], seconds: float) -> T:
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        if time.monotonic() > deadline:
-            raise Stopped(f"waited {seconds} s for {what}")
-        time.sleep(0.05)
-    return result
 
 
 def run(*command: str | Path, seconds: float = 10, variables: dict[str, str] | None = None) -> str:
@@ -48,13 +41,15 @@ class Daemon:
         self.command, self.log = command, logs / f"{Path(command[0]).name}.log"
         self._start()
 
-    def until(self, what: str, condition: Callable[[], T | None], seconds: float) -> T:
+    def reach(self, what: str, condition: Callable[[], T | None], seconds: float) -> T:
+        """Waits for something that it must bring about, and gives up at once if it exits."""
+
         def alive_and_true() -> T | None:
             if self.process.poll() is not None:
                 raise Stopped(f"{self.log.stem} exited with {self.process.returncode} before {what}")
             return condition()
 
-        return until(what, alive_and_true, seconds)
+        return wait_until(alive_and_true, what, seconds)
 
     def said(self, text: str) -> int:
         return self.log.read_text(errors="replace").count(text)

@@ -1,1 +1,0 @@
-"""What the cluster tests are written with."""

@@ -1,1 +1,0 @@
-"""Starts programs with and without gpuslice, talks to them, and watches the card from outside."""

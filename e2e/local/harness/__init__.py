@@ -1,1 +1,0 @@
-"""What the tests share: simulated machines, runs on them, and processes that take commands."""
