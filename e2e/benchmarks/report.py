@@ -5,6 +5,7 @@ import os
 import time
 
 import calls
+import delays
 import driver
 import launches
 import starts
@@ -17,6 +18,7 @@ ROWS = {
     "threads": calls.threads,
     "start": starts.small_program,
     "first-call": starts.first_call,
+    "delays": delays.rows,
     "pytorch": launches.paired,
     "pytorch-apart": launches.separate,
 }

@@ -55,11 +55,3 @@ def eventually(assertions: Callable[[], object], patience: float = PATIENCE) -> 
         return True
 
     wait_until(passes, "assertions to pass", patience, despite=(AssertionError, Refused))
-
-
-def best_time(trial: Callable[[], float], limit: float, tries: int = 8) -> float:
-    """The least time that `trial()` returns. Load only adds to it, so the first within `limit` will do."""
-    times = [trial()]
-    while min(times) > limit and len(times) < tries:
-        times.append(trial())
-    return min(times)

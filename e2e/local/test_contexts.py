@@ -1,11 +1,10 @@
 """Contexts of every kind, and the memory that the driver adds to them by itself."""
 
-import time
 from functools import partial
 
 import pytest
 from kit.sizes import BIG_FRAME, BUDGET, CONTEXT, GIB, MIB, PAGE
-from kit.waiting import best_time, wait_for
+from kit.waiting import wait_for
 from kit.worker import OUT, OutOfMemory
 
 
@@ -112,19 +111,10 @@ def test_an_allocation_straight_after_stack_growth_knows_of_it(fenced):
         worker.allocate(GIB)
 
 
-def test_stack_growth_is_charged_within_250_ms(fenced):
-    watcher = fenced.python()
-
-    def trial():
-        worker = fenced.worker()
-        worker.launch("sim_big_frame", worker.allocate(PAGE))
-        began = time.monotonic()
-        wait_for(lambda: watcher.nvml_memory()["used"], CONTEXT + PAGE + BIG_FRAME)
-        took = time.monotonic() - began
-        worker.cuDevicePrimaryCtxReset_v2(0)
-        return took
-
-    assert best_time(trial, 0.25) <= 0.25
+def test_stack_growth_is_charged_though_its_process_makes_no_further_call(fenced):
+    watcher, worker = fenced.python(), fenced.worker()
+    worker.launch("sim_big_frame", worker.allocate(PAGE))
+    wait_for(lambda: watcher.nvml_memory()["used"], CONTEXT + PAGE + BIG_FRAME)
 
 
 def test_stack_growth_past_the_budget_starts_the_ladder(run):

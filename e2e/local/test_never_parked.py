@@ -9,7 +9,7 @@ from kit.compiler import SHARED
 from kit.sharing import by_descriptor, by_ipc
 from kit.sizes import BUDGET, CONTEXT, GIB, MIB, STACKS
 from kit.takers import GLOBAL_CAPTURE, managed
-from kit.waiting import wait_for
+from kit.waiting import FOREVER, wait_for
 from kit.worker import OUT, OutOfMemory
 
 
@@ -127,7 +127,7 @@ def old_driver(simulate):
     ("make", "reason"), [(refusing_driver, "checkpoint-failed"), (old_driver, "no-checkpoint-api")]
 )
 def test_without_checkpoints_the_ladder_ends_at_shrinking(simulate, make, reason):
-    run = make(simulate).run(max_wait="60s")
+    run = make(simulate).run(max_wait=FOREVER)
     idle, worker = run.worker(), run.worker()
     address = idle.keep(100 * MIB, 7)
     room = BUDGET - 2 * CONTEXT - 100 * MIB + STACKS

@@ -3,7 +3,7 @@
 import pytest
 from kit.sizes import BUDGET, CONTEXT, GIB, MIB, STACKS
 from kit.takers import TAKERS
-from kit.waiting import wait_until
+from kit.waiting import FOREVER, wait_until
 from kit.worker import OUT, OutOfMemory
 
 # The twentieth Fibonacci number, which `sim_recurse` needs a stack for.
@@ -47,7 +47,12 @@ def test_the_longest_idle_is_parked_and_nobody_else(machine):
         process.allocate(GIB)
     run.await_idle(oldest, 0.5)
     recent.cuCtxSynchronize()
-    wait_until(lambda: run.entry(recent)["idle_seconds"] < 0.4, "the call to be noticed")
+
+    def is_noticed():
+        idle = {entry["pid"]: entry["idle_seconds"] for entry in run.status()["processes"]}
+        return idle[recent.pid] < idle[oldest.pid] - 0.25
+
+    wait_until(is_noticed, "the call to be noticed")
     # Now either could be parked.
     run.await_idle(recent, 0.3)
     worker.allocate(1500 * MIB)
@@ -70,7 +75,7 @@ def test_memory_of_each_kind_leaves_the_card_and_returns_with_its_charge(run, ki
 
 
 def test_a_request_that_no_eviction_could_satisfy_is_refused_at_once_and_evicts_nobody(machine):
-    run = machine.run(max_wait="60s")
+    run = machine.run(max_wait=FOREVER)
     idle = run.worker()
     run.await_idle(idle, 0.3)
     with pytest.raises(OutOfMemory):

@@ -6,7 +6,7 @@ import pytest
 from kit.hoarding import torch_worker
 from kit.paths import GPUSLICE
 from kit.sizes import BUDGET, CONTEXT, GIB, MIB
-from kit.waiting import wait_until
+from kit.waiting import FOREVER, wait_until
 from kit.worker import OUT, OUT_OF_MEMORY
 
 TASK = """
@@ -69,7 +69,7 @@ def test_one_that_does_not_fit_beside_a_busy_process_is_refused_by_the_deadline(
 
 
 def test_two_that_wait_for_each_other_both_get_an_answer_before_the_deadline(machine):
-    run = machine.run(max_wait="60s")
+    run = machine.run(max_wait=FOREVER)
     workers = [run.worker(), run.worker()]
     for worker in workers:
         worker.allocate(400 * MIB)
@@ -85,7 +85,7 @@ def test_two_that_wait_for_each_other_both_get_an_answer_before_the_deadline(mac
 
 
 def test_waiters_are_served_in_the_order_in_which_they_came(machine):
-    run = machine.run(memory=2800 * MIB, max_wait="60s")
+    run = machine.run(memory=2800 * MIB, max_wait=FOREVER)
     holder, second, first = run.busy_worker(GIB), run.busy_worker(MIB), run.busy_worker(MIB)
     for waiter in (first, second):
         waiter.begin_allocating(GIB)

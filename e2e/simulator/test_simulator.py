@@ -204,15 +204,14 @@ def test_pid_namespaces_share_the_card_but_list_only_their_own_and_inner_ones(ma
     wait_for(machine.used, CONTEXT)
 
 
-def test_many_allocations_do_not_slow_the_next(machine):
+def test_100_000_small_blocks_each_get_a_place_and_a_freed_place_is_used_again(machine):
+    """e2e/benchmarks/delays.py shows that they do not slow the next allocation."""
     worker = machine.worker()
-    pair = "lambda: call('cuMemFree_v2', call('cuMemAlloc_v2', None, 4096)[1])"
-    best = f"min(__import__('timeit').repeat({pair}, number=500, repeat=20))"
-    worker.allocate(1)
-    alone = worker.do(best)
-    assert not worker.do("any(call('cuMemAlloc_v2', None, 512 + n % 7 * 512)[0] for n in range(100_000))")
-    worker.allocate(4096)
-    assert worker.do(best) < 3 * alone
+    worker.do("blocks = [call('cuMemAlloc_v2', None, 512 + n % 7 * 512) for n in range(100_000)]")
+    assert worker.do("len({address for code, address in blocks if code == 0})") == 100_000
+    address, used = worker.allocate(4096), machine.used()
+    worker.free(address)
+    assert (worker.allocate(4096), machine.used()) == (address, used)
 
 
 def test_large_allocations_take_no_host_memory(machine):
