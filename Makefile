@@ -34,7 +34,7 @@ demo: $(TOOLS)
 
 test: dist-pod simulator
 	cargo test --locked --workspace
-	$(VENV)/bin/pytest -q e2e/simulator e2e/local
+	$(VENV)/bin/pytest -q -n 4 --dist worksteal e2e/simulator e2e/local
 	e2e/engine/run
 
 e2e: dist simulator

@@ -1,7 +1,9 @@
 """The fixtures of every suite. Each test has simulated cards of its own, and leaves no process behind."""
 
 import ctypes.util
+import fcntl
 import functools
+import os
 
 import pytest
 
@@ -14,6 +16,25 @@ from kit.paths import DRIVER  # noqa: E402
 
 # How many of a failed test's processes are shown, counted from the last to start.
 SHOWN = 20
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "alone: would starve its neighbours, so no other test runs beside it")
+
+
+@pytest.fixture(autouse=True)
+def turn(request, tmp_path_factory):
+    """Keeps the other workers of pytest-xdist waiting while a test that is marked `alone` runs."""
+    own = tmp_path_factory.getbasetemp()
+    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
+    with open(shared / "running", "w") as running:
+        # Whoever waits holds the door, or the others' tests would overlap for ever.
+        with open(shared / "door", "w") as door:
+            fcntl.flock(door, fcntl.LOCK_EX)
+            fcntl.flock(running, fcntl.LOCK_EX if request.node.get_closest_marker("alone") else fcntl.LOCK_SH)
+        yield
+        # A child that the test forked may still have the file open.
+        fcntl.flock(running, fcntl.LOCK_UN)
 
 
 @pytest.fixture(scope="session")

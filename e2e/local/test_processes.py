@@ -96,6 +96,7 @@ def test_processes_that_are_stopped_in_the_middle_of_allocating_hold_nobody_up(f
     assert fenced.await_exact() == CONTEXT
 
 
+@pytest.mark.alone
 def test_1024_processes_get_a_seat_and_the_next_is_refused_until_one_ends(run, build):
     last = run.python()
     last.cuInit(0)

@@ -53,6 +53,7 @@ def assert_sound(errors):
     assert [line for line in errors.splitlines() if not line.startswith("gpuslice: out of memory")] == []
 
 
+@pytest.mark.alone
 @pytest.mark.timeout(SECONDS + 300)
 def test_under_random_kills_and_stops_the_budget_holds_nobody_hangs_and_the_ledger_ends_at_zero(
     simulate, build

@@ -169,6 +169,7 @@ def test_racing_processes_get_each_page_once(simulate):
     assert sum(racer.result() for racer in racers) == 64 * GIB // PAGE
 
 
+@pytest.mark.alone
 def test_1100_processes_share_a_card(simulate):
     machine = simulate(context_size="2Mi")
     parent = machine.python()
