@@ -8,6 +8,7 @@ import json
 import os
 import random
 import re
+import socket
 import ssl
 import statistics
 import subprocess
@@ -106,6 +107,16 @@ def await_lists(controller: subprocess.Popen[bytes], port: int) -> None:
     wait_until(has_listed, "the controller to list the cluster", START_SECONDS, ConnectionRefusedError)
 
 
+def await_webhook(port: int) -> None:
+    """It listens only once its certificate is in the Secret, which may be after the cluster is listed."""
+
+    def listens() -> bool:
+        with socket.create_connection(("127.0.0.1", port)):
+            return True
+
+    wait_until(listens, "the webhook to listen", despite=ConnectionRefusedError)
+
+
 def measure(api: Fleet, kubeconfig: Path, rounds: int) -> None:
     webhook, extender = free_port(), free_port()
     flags = [
@@ -119,6 +130,7 @@ def measure(api: Fleet, kubeconfig: Path, rounds: int) -> None:
         try:
             await_lists(controller, extender)
             listed = time.monotonic() - began
+            await_webhook(webhook)
             calls = filters(extender, api.names) + reviews(webhook, api.secret)
             for _ in range(rounds):
                 for call in random.sample(calls, len(calls)):
