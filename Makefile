@@ -4,6 +4,8 @@ CARGO_TARGET_DIR ?= $(CURDIR)/target
 export CARGO_TARGET_DIR
 VENV := .tools/venv
 TOOLS := $(VENV)/installed
+# A Python that has the cloudpickle of requirements-dev.txt.
+BUNDLER ?= $(VENV)/bin/python3
 
 # Cargo builds everything again if the linker's folder changes, so a checkout that borrows a cache sets this too.
 LINKER_DIR ?= $(shell realpath -m $(VENV)/bin)
@@ -64,10 +66,12 @@ dist-pod: compilers $(TOOLS) dist-python
 	dist/bin/gpuslice completions zsh >dist/share/zsh/site-functions/_gpuslice
 	dist/bin/gpuslice completions fish >dist/share/fish/vendor_completions.d/gpuslice.fish
 
-dist-python:
+# A pod has nothing installed, so the package brings cloudpickle along.
+dist-python: $(TOOLS)
 	rm -rf dist/python
 	cd sidecar/python && find gpuslice -name __pycache__ -prune -o -type f -print0 | \
 		xargs -0 -I {} install -D -m 644 {} ../../dist/python/{}
+	$(BUNDLER) packaging/bundle.py cloudpickle dist/python/gpuslice/_bundled
 
 dist-plugin: $(TOOLS)
 	$(ZIGBUILD) $(RELEASE) --bin gpuslice-plugin

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import platform
 import subprocess
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -11,13 +12,13 @@ from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
 # The glibc is the Makefile's, and the files use nothing of Python's.
 TAG = "py3-none-manylinux_2_17_x86_64.manylinux2014_x86_64"
-LINKER = ("cargo-zigbuild==", "ziglang==")
+NEEDED = ("cargo-zigbuild==", "ziglang==", "cloudpickle==")
 
 
 class NativeParts(BuildHookInterface):  # type: ignore[type-arg]
     def dependencies(self) -> list[str]:
         pins = Path(self.root, "requirements-dev.txt").read_text().splitlines()
-        return [pin for pin in pins if pin.startswith(LINKER)]
+        return [pin for pin in pins if pin.startswith(NEEDED)]
 
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
@@ -26,6 +27,9 @@ class NativeParts(BuildHookInterface):  # type: ignore[type-arg]
                 "the client alone is in sidecar/python"
             )
         # The installer has put the linker on the PATH, so make needs no tools of its own.
-        if subprocess.run(["make", "dist-pod", "TOOLS="], cwd=self.root).returncode != 0:
+        make = ["make", "dist-pod", "TOOLS=", f"BUNDLER={sys.executable}"]
+        if subprocess.run(make, cwd=self.root).returncode != 0:
             raise SystemExit("gpuslice's program or shim did not build; the cause is above")
+        # A run offers this package to other Pythons too, which do not have its dependencies.
+        build_data["force_include"]["dist/python/gpuslice/_bundled"] = "gpuslice/_bundled"
         build_data.update(tag=TAG, pure_python=False)

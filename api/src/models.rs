@@ -28,16 +28,18 @@ pub struct DeclaredModel {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "kebab-case")]
 pub struct ModelOptions {
-    /// Whether to batch. With `None`, where a check shows that it changes no answer.
+    /// Whether to batch. With `None`, where that cannot change an answer.
     pub batch: Option<bool>,
-    /// Whether to replay CUDA graphs, once checked. With `None`, for a module in eval mode.
+    /// Whether to replay CUDA graphs where that cannot change an answer. `None` is yes.
     pub graphs: Option<bool>,
     /// The most rows in a batch of several requests.
     pub max_batch: u32,
     /// The most requests that wait.
     pub max_queue: u32,
-    /// Whether a callable that is no module gets tensors even from a caller that sent arrays.
+    /// Whether it gets tensors even from a caller that sent arrays. A module does, unless it asks for `arrays`.
     pub tensors: bool,
+    /// Whether a module gets arrays as they were sent.
+    pub arrays: bool,
     /// What gRPC callers must send, in the order of the model's arguments.
     pub inputs: Vec<TensorSpec>,
     /// What they get, in the order of its results.
@@ -52,6 +54,7 @@ impl Default for ModelOptions {
             max_batch: 32,
             max_queue: MAX_COUNT,
             tensors: false,
+            arrays: false,
             inputs: Vec::new(),
             outputs: Vec::new(),
         }
@@ -59,8 +62,11 @@ impl Default for ModelOptions {
 }
 
 impl ModelOptions {
-    /// Refuses a count that is out of range.
+    /// Refuses a count that is out of range, and options that contradict each other.
     pub fn check(&self) -> Result<(), String> {
+        if self.tensors && self.arrays {
+            return Err("tensors and arrays are both true; choose what an array should arrive as".into());
+        }
         for (name, count) in [("max-batch", self.max_batch), ("max-queue", self.max_queue)] {
             if !(1..=MAX_COUNT).contains(&count) {
                 return Err(format!("{name} is {count}; write a number from 1 to {MAX_COUNT}"));
@@ -199,6 +205,7 @@ mod tests {
             ("1: m:f", "put it in quotes"),
             ("a: {function: 'm:f', maxbatch: 3}", "unknown field `maxbatch`"),
             ("a: {function: 'm:f', max-batch: 0}", "max-batch is 0"),
+            ("a: {function: 'm:f', arrays: true, tensors: true}", "both true"),
             ("a: {function: 'm:f', batch: maybe}", "batch: invalid type"),
             ("a: {function: 'm:f', inputs: ['x FLOAT[1]']}", "FP32"),
             ("a: {function: 'm:f', max-batch: }", "max-batch: invalid type"),

@@ -1,5 +1,8 @@
 """Batching never changes an answer."""
 
+import os
+import time
+
 import gpuslice
 import numpy as np
 import pytest
@@ -50,18 +53,63 @@ MIXERS = {
     "scaled-by-count": lambda: Apply(lambda self, x: x / len(x)),
     "batch-statistics": lambda: nn.BatchNorm1d(3, track_running_stats=False).eval(),
     "loss": lambda: Apply(lambda self, x: (x, x.sum())),
-    "number": lambda: Apply(lambda self, x: (x, x.sum().sign().item() * len(x))),
 }
 
 
 @pytest.mark.parametrize("name", MIXERS)
 @pytest.mark.parametrize("identical", [False, True])
-def test_a_model_that_mixes_rows_runs_unbatched_and_status_says_so(name, identical):
+def test_a_model_that_mixes_rows_is_batched_and_mixes_only_a_calls_own(name, identical):
     local = MIXERS[name]()
     shared = gpuslice.share(local, name=name)
     assert_same_answers(shared, local, rows(1, (2, 3, 8)) * 8 if identical else rows(8, (2, 3, 8)))
+    assert (entry(name)["batching"], was_batched(name)) == ("yes", True)
+
+
+def caught(self, x):
+    try:
+        return torch.linalg.cholesky(x[:, :1])
+    except torch.linalg.LinAlgError:
+        return x[:, :1]
+
+
+UNSAFE = {
+    "branch": (lambda self, x: x / 2 if x.max() > 1 else x, "reads the data"),
+    "number": (lambda self, x: (x, x.sum().sign().item()), "reads the data"),
+    "list": (lambda self, x: x + len(set(x.sign().flatten().tolist())), "tolist"),
+    "numpy": (lambda self, x: x + float(x.cpu().numpy().max()), "numpy"),
+    "new-tensor": (lambda self, x: torch.tensor([x.min(), x.max()]), "reads the data"),
+    "selection": (lambda self, x: x[x > 0], "depends on the data"),
+    "clock": (lambda self, x: x + (time.time() < 0), "time.time"),
+    "file": (lambda self, x: x + os.path.exists("/nowhere"), "stat"),
+    "caught": (lambda self, x: caught(self, -x.abs()), "after an error"),
+}
+
+
+@pytest.mark.parametrize("name", UNSAFE)
+def test_a_model_that_cannot_be_shown_safe_runs_unbatched_and_status_says_why(name):
+    function, why = UNSAFE[name]
+    shared = gpuslice.share(Apply(function), name=name)
+    assert_same_answers(shared, Apply(function), rows(8))
     assert (entry(name)["batching"], was_batched(name)) == ("no", False)
-    assert f"model {name} is not batched: " in command("status")
+    assert f"model {name} is not batched: " in command("status") and why in notes(name)
+
+
+def test_a_models_output_appears_once_for_each_call(tmp_path):
+    def log(self, x):
+        with open(tmp_path / "log", "a") as file:
+            file.write(".")
+        return x * 2
+
+    together(gpuslice.share(Apply(log)), rows())
+    assert (tmp_path / "log").read_text() == "." * 48
+
+
+def test_a_branch_on_a_mask_is_taken_for_each_call_by_itself():
+    local = Apply(lambda self, x, keep: x if keep.all() else x * keep + 1)
+    calls = [{"x": torch.randn(1, 4), "keep": torch.tensor([[1, 1, 1, number % 2]])} for number in range(12)]
+    shared = gpuslice.share(local, name="masks")
+    assert_same_answers(shared, local, calls)
+    assert was_batched("masks")
 
 
 def test_a_model_in_training_mode_is_batched_only_after_eval():
@@ -84,7 +132,7 @@ def test_a_model_that_keeps_state_runs_exactly_once_for_each_call():
     assert "its calls change its state" in notes("stateful")
 
 
-def test_new_weights_are_checked_again():
+def test_new_weights_count_in_the_next_batch():
     local = Apply(lambda self, x: x + self.gate * x.mean(0), gate=nn.Parameter(torch.zeros(())))
     shared = gpuslice.share(local, name="gated")
     assert_same_answers(shared, local, rows())
@@ -92,10 +140,19 @@ def test_new_weights_are_checked_again():
     local.gate.fill_(1)
     shared.load_state_dict(local.state_dict())
     assert_same_answers(shared, local, rows())
-    assert entry("gated")["batching"] == "no"
 
 
-def test_the_switch_overrides_the_check_both_ways():
+def test_a_weight_that_python_reads_counts_in_the_next_batch():
+    local = Apply(lambda self, x: x * self.scale.item(), scale=nn.Parameter(torch.ones(())))
+    shared = gpuslice.share(local, name="read")
+    for _ in range(2):
+        assert_same_answers(shared, local, rows())
+        local.scale += 1
+        shared.load_state_dict(local.state_dict())
+    assert was_batched("read")
+
+
+def test_the_switch_overrides_the_proof_both_ways():
     sampling = Apply(lambda self, x: x + torch.rand_like(x))
     for name, model, batch in [
         ("checked", sampling, None),
@@ -125,25 +182,13 @@ def test_a_model_that_ignores_its_mask_is_not_padded():
     assert was_batched("careless") and "padding changes its results" in notes("careless")
 
 
-def test_a_function_on_arrays_is_batched_too():
+def test_a_function_on_arrays_is_batched_on_its_users_promise():
     weights = np.arange(8.0)
-    shared = gpuslice.share(lambda x: x @ weights, name="function")
+    shared = gpuslice.share(lambda x: x @ weights, name="function", batch=True)
     calls = [np.random.rand(1, 8) for _ in range(12)]
     for results in together(shared, calls):
         np.testing.assert_allclose(results, [call @ weights for call in calls])
     assert was_batched("function")
-
-
-def test_a_batch_that_runs_out_of_memory_is_split():
-    def hungry(self, x):
-        torch.empty(1 if len(x) <= 4 else 1 << 50, dtype=torch.uint8, device=x.device)
-        return x * 2
-
-    shared = gpuslice.share(Apply(hungry), name="hungry")
-    calls = rows(16)
-    for results in together(shared, calls, rounds=8):
-        assert_close(results, [call * 2 for call in calls])
-    assert was_batched("hungry") and "ran out of memory" in notes("hungry")
 
 
 def test_an_exception_reaches_only_the_call_that_caused_it():
@@ -161,4 +206,14 @@ def test_an_exception_reaches_only_the_call_that_caused_it():
         assert isinstance(error, gpuslice.ModelError) and isinstance(error, ValueError)
         assert 'raise ValueError("not a number")' in str(error) and "in picky" in str(error)
         assert_close(results, [call * 2 for call in calls[:5] + calls[6:]])
-    assert entry("picky")["batching"] == "yes"
+
+
+@pytest.mark.skipif(ON_CARD, reason="there a bad index spoils the context, which test_card.py covers")
+def test_a_bad_index_in_a_batch_fails_only_its_own_call():
+    local = nn.Embedding(10, 4).eval()
+    shared = gpuslice.share(local, name="table")
+    calls = [torch.tensor([[index]]) for index in range(8)]
+    for results in [together(shared, calls), together(shared, [*calls, torch.tensor([[99]])])][1]:
+        assert isinstance(results.pop(), IndexError)
+        assert_close(results, [local(call) for call in calls])
+    assert entry("table")["batching"] == "yes"

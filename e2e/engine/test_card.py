@@ -70,7 +70,6 @@ def synchronizing(self, x):
 
 UNCAPTURABLE = {
     "branching": lambda self, x: x * 2 if x.sum() > 0 else x * 3,
-    "host-tensor": lambda self, x: x * torch.tensor([2.0]).to(x.device),
     "host-result": lambda self, x: x.cpu() * 2,
     "synchronizing": synchronizing,
 }
@@ -136,6 +135,36 @@ def test_idle_models_move_to_the_host_under_pressure_and_return():
     before = held()
     del idle
     wait_until(lambda: held() <= before - GIB * 0.95)
+
+
+def test_a_batch_that_runs_out_of_memory_is_split():
+    shared = gpuslice.share(Apply(lambda self, x: x.expand(GIB // 32, 8).clone()[:1] * 2), name="hungry")
+    calls = [torch.randn(1, 8) for _ in range(16)]
+    for results in together(shared, calls, rounds=8):
+        assert_close(results, [call * 2 for call in calls])
+    assert entry("hungry")["batches"] < entry("hungry")["requests"] and "ran out of memory" in notes("hungry")
+
+
+def test_a_graph_is_dropped_when_the_weights_get_new_storage():
+    class Policy(nn.Linear):
+        def assign(self, vector):
+            nn.utils.vector_to_parameters(vector, self.parameters())
+
+    shared = gpuslice.share(Policy(8, 1, bias=False).eval(), name="assigned")
+    for value in range(4):
+        shared.assign(torch.full((8,), float(value)))
+        assert [shared(torch.ones(1, 8)).item() for _ in range(6)] == [8 * value] * 6
+        assert entry("assigned")["graphs"] == 1
+
+
+def test_a_graph_gives_way_to_a_hook_and_to_a_mode():
+    local, x = nn.Sequential(nn.Linear(8, 8), nn.Dropout(1.0)).eval(), torch.ones(1, 8)
+    shared = gpuslice.share(local, name="hooked")
+    assert_close([shared(x) for _ in range(6)], [local(x)] * 6)
+    assert entry("hooked")["graphs"] == 1
+    with shared[0].register_forward_hook(lambda module, inputs, output: output + 1):
+        assert_close(shared(x), local(x) + 1)
+    assert not shared.train()(x).any()
 
 
 def test_a_parked_executor_wakes_for_the_next_call():

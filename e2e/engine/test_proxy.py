@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from nets import Apply, mlp
-from tools import assert_close, entry, wait_until
+from tools import assert_close, assert_same_answers, entry, wait_until
 from torch import nn
 
 
@@ -28,12 +28,45 @@ def test_it_takes_the_calls_that_existing_code_makes():
 
 def test_what_would_be_silently_wrong_is_refused():
     shared = gpuslice.share(mlp())
-    with pytest.raises(AttributeError, match="before gpuslice.share"):
-        shared.size = 3
-    with pytest.raises(TypeError, match="would be the same model"):
-        copy.deepcopy(shared)
     with torch.enable_grad(), pytest.raises(gpuslice.InvalidCall, match="no gradient"):
         shared(torch.randn(1, 8, requires_grad=True))
+    with pytest.raises(gpuslice.InvalidCall, match="only forward hooks"):
+        shared.register_full_backward_hook(print)
+    with pytest.raises(gpuslice.InvalidCall, match="shared memory"):
+        gpuslice.share(mlp().share_memory())
+
+
+def test_it_is_a_module_among_others():
+    local, x = mlp(), torch.randn(3, 8)
+    whole, plain = nn.Sequential(gpuslice.share(local), nn.Tanh()), nn.Sequential(local, nn.Tanh())
+    assert isinstance(whole[0], nn.Module) and isinstance(whole[0], gpuslice.Model)
+    assert [name for name, _ in whole.named_modules()] == [name for name, _ in plain.named_modules()]
+    assert (len(whole[0]), len(list(whole[0]))) == (3, 3)
+    plain[0][2].bias += 1
+    whole.load_state_dict(plain.state_dict())
+    assert_close(dict(whole.named_parameters()), dict(plain.named_parameters()))
+    assert_close(whole.double().eval()(x.double()), plain.double()(x.double()))
+
+
+def test_a_copy_or_a_saved_file_is_a_plain_model(tmp_path):
+    local, x = mlp(), torch.randn(3, 8)
+    shared = gpuslice.share(local)
+    torch.save(shared, tmp_path / "model")
+    torch.save(shared.state_dict(), tmp_path / "weights")
+    copies = copy.deepcopy(shared), torch.load(tmp_path / "model", weights_only=False)
+    shared[2].bias.add_(1)
+    assert_close(torch.load(tmp_path / "weights"), local.state_dict())
+    for made in copies:
+        assert type(made) is nn.Sequential and type(made[0].weight) is nn.Parameter
+        assert_close(made(x), local(x))
+
+
+def test_a_model_with_a_thousand_tensors_takes_and_gives_its_weights():
+    local = nn.Sequential(*[nn.Linear(2, 2) for _ in range(500)])
+    shared = gpuslice.share(local)
+    local[-1].bias += 1
+    shared.load_state_dict(local.state_dict())
+    assert_close(shared.state_dict(), local.state_dict())
 
 
 @pytest.mark.parametrize(
@@ -69,9 +102,49 @@ def test_arrays_give_arrays_and_results_outlive_the_next_call():
     assert_close(torch.from_numpy(first), local(torch.from_numpy(x)))
 
 
-def test_a_scripted_module_can_be_shared():
-    local, x = mlp(), torch.randn(2, 8)
-    assert_close(gpuslice.share(torch.jit.trace(local, x))(x), local(x))
+FORMS = {
+    "traced": lambda model, x: torch.jit.trace(model, x),
+    "scripted": lambda model, x: torch.jit.script(model),
+    "frozen": lambda model, x: torch.jit.freeze(torch.jit.script(model)),
+    "exported": lambda model, x: torch.export.export(model, (x,)).module(),
+    "normed": lambda model, x: nn.utils.parametrizations.weight_norm(model[0]).eval(),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("form", FORMS)
+def test_a_module_in_any_form_is_shared_and_batched(form):
+    local = FORMS[form](mlp(), torch.randn(2, 8))
+    shared = gpuslice.share(local, name=form)
+    assert_same_answers(shared, local, list(torch.randn(8, 2, 8)))
+    assert entry(form)["batching"] == "yes", entry(form)
+
+
+def test_an_object_is_used_through_its_methods():
+    class Encoder:
+        def __init__(self):
+            self.net = mlp()
+
+        def encode(self, rows):
+            return self.net(torch.from_numpy(rows)).detach().numpy()
+
+    local, rows = Encoder(), np.ones((2, 8), np.float32)
+    np.testing.assert_allclose(gpuslice.share(local).encode(rows), local.encode(rows), rtol=1e-5)
+
+
+def test_the_models_own_exception_can_be_caught():
+    class TooLong(KeyError):
+        def __init__(self, limit):
+            super().__init__(f"over {limit}")
+            self.limit = limit
+
+    def refuse(self):
+        raise TooLong(3)
+
+    with pytest.raises(TooLong, match="in refuse") as caught:
+        gpuslice.share(Apply(refuse))()
+    assert (caught.value.limit, caught.value.args) == (3, ("over 3",))
+    assert isinstance(caught.value, gpuslice.ModelError)
 
 
 def test_weights_are_a_snapshot_until_they_are_loaded():
@@ -99,7 +172,7 @@ def test_weights_that_do_not_fit_change_nothing():
         (lambda model: model(torch.ones(1, 8).double()), r"(?s)dtype.*with float64\[1, 8\]"),
         (lambda model: model(inptu=torch.ones(1, 8)), "unexpected keyword argument 'inptu'"),
         (lambda model: gpuslice.model("nit"), 'no model named "nit"; the engine has .*net'),
-        (lambda model: gpuslice.share(nn.ReLU(), name="net"), "already has a model named net"),
+        (lambda model: gpuslice.share(nn.ReLU(), arrays=True, tensors=True), "both true"),
         (lambda model: gpuslice.share(nn.ReLU(), name="a b"), "is not a model's name"),
         (lambda model: gpuslice.share(nn.ReLU(), max_batch=0), "max-batch is 0"),
         (lambda model: model(torch.ones(1).expand(1 << 29)), "2048 MiB, and the limit is 1024 MiB"),

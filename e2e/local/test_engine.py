@@ -68,12 +68,13 @@ def test_a_killed_executor_fails_its_call_and_returns_with_every_model_and_its_l
         caller(f"gpuslice.model('scale').load_state_dict({{'factor': {factor}}})")
         caller(f"shared.load_state_dict({{'factor': {10 * factor}}})")
     run.block(blocked)
-    caller.send(f"[{SCALED}, shared(x)]")
-    wait_for(lambda: run.model("scale")["queued"], 1)
+    caller.send(f"[gpuslice.model('gated')(x), {SCALED}, shared(x)]")
+    wait_for(lambda: run.model("gated")["queued"], 1)
     os.kill(run.executor(), signal.SIGKILL)
     with pytest.raises(Raised, match="Unavailable: the engine's executor ended during this request.*SIGKILL"):
         blocked.result()
-    assert caller.result() == [[[4, 4]], [[40, 40]]]
+    Path("open").touch()
+    assert caller.result() == [[[1, 1]], [[4, 4]], [[40, 40]]]
     assert run.engine()["restarts"] == 1
 
 
@@ -90,14 +91,51 @@ def test_a_killed_worker_leaves_no_model_call_or_memory_behind(serve):
     before = held()
     queued("(shared := gpuslice.share(np.negative, name='mine'))(x)")
     run.block(blocked)
-    queued.send("shared(x)")
-    wait_for(lambda: run.model("mine")["queued"], 1)
+    queued.send("gpuslice.model('gated')(x)")
+    wait_for(lambda: run.model("gated")["queued"], 1)
     assert held() != before
     blocked.kill()
     queued.kill()
     Path("open").touch()
     wait_for(held, before)
     assert (survivor(SCALED), run.engine()["restarts"]) == ([[2, 2]], 0)
+
+
+def test_a_call_that_hangs_holds_up_no_other_model(serve):
+    run = serve({"scale": {}, "gated": {}})
+    run.block(run.caller())
+    assert run.caller()(SCALED) == [[2, 2]]
+
+
+def test_a_load_that_hangs_holds_up_no_other_model(serve):
+    run = serve({"scale": {}, "stalled": {}})
+    run.caller().send("gpuslice.model('stalled')(x)")
+    wait_until(Path("entered").exists, "the load to begin")
+    assert run.caller()(SCALED) == [[2, 2]]
+    assert run.model("stalled")["state"] == "loading"
+
+
+def test_a_model_that_prints_without_end_holds_up_no_other(serve):
+    run = serve({"scale": {}, "chatty": {}})
+    run.caller().send("gpuslice.model('chatty')(x)")
+    wait_until(Path("entered").exists, "a megabyte of output")
+    assert run.caller()(SCALED) == [[2, 2]]
+
+
+def test_what_calls_change_in_a_declared_model_survives_its_executor(serve):
+    run = serve({"counting": {}})
+    caller = run.caller()
+    assert caller("[gpuslice.model('counting')() for _ in range(3)]") == [1, 2, 3]
+    # This waits for the changes to be saved.
+    caller("gpuslice.model('counting').eval()")
+    os.kill(run.executor(), signal.SIGKILL)
+    wait_for(lambda: run.engine()["restarts"], 1)
+    assert caller("gpuslice.model('counting')()") == 4
+
+
+def test_a_model_may_be_declared_in_the_module_that_looks_it_up(serve):
+    run = serve({"own": {"function": "looking_up:build"}})
+    assert run.caller()("__import__('looking_up').model(x)") == [[-1, -1]]
 
 
 def test_a_full_queue_refuses_at_once_and_loses_none_of_its_calls(serve):

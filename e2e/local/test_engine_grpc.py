@@ -1,9 +1,11 @@
 """The Open Inference Protocol, with NVIDIA's own client."""
 
 import pickle
+import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import grpc
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
@@ -16,6 +18,7 @@ PAIR = {
     "inputs": ["a FP32[-1,2]", "b FP32[-1,2]"],
     "outputs": ["sum FP32[-1,2]", "difference FP32[-1,2]"],
     "max-batch": 8,
+    "batch": True,
 }
 MODELS = {"sum_and_difference": PAIR, "scale": {}, "fussy": {}, "shout": {}, "gated": {"max-queue": 1}}
 ROW = np.array([[1, 2]], np.float32)
@@ -93,6 +96,34 @@ def test_callers_at_once_are_batched_and_each_gets_its_own_rows(run, client):
 
     with ThreadPoolExecutor(16) as threads:
         wait_until(is_batched, "a batch")
+
+
+@pytest.mark.parametrize("algorithm", ["gzip", "deflate"])
+def test_a_request_may_be_compressed(client, algorithm):
+    x = triton.InferInput("x", ROW.shape, "FP32").set_data_from_numpy(ROW)
+    assert client.infer("scale", [x], compression_algorithm=algorithm).as_numpy("output0").tolist() == [
+        [2, 4]
+    ]
+
+
+def raw(port, method, request):
+    with grpc.insecure_channel(f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]) as channel:
+        return channel.unary_unary(method)(request, timeout=30)
+
+
+def test_the_standard_health_check_says_serving(client, port):
+    assert raw(port, "/grpc.health.v1.Health/Check", b"") == b"\x08\x01"
+
+
+def test_a_request_of_empty_inputs_takes_little_more_memory_than_its_size(run, client, port):
+    def peak():
+        return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{run.sidecar()}/status").read_text())[1]) << 10
+
+    before, request = peak(), b"\x0a\x05scale" + b"\x2a\x00" * (4 << 20)
+    with pytest.raises(grpc.RpcError) as refused:
+        raw(port, "/inference.GRPCInferenceService/ModelInfer", request)
+    assert refused.value.code() == grpc.StatusCode.INVALID_ARGUMENT
+    assert peak() - before < 4 * len(request)
 
 
 def test_each_mistake_gets_its_code_and_its_cause(client):

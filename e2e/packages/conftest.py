@@ -74,7 +74,8 @@ def assert_whole_client():
     """The names in an archive include every file of the Python package, and nothing compiled."""
 
     def sources(names):
-        return {name.rpartition("gpuslice/")[2] for name in names if name.endswith((".py", "py.typed"))}
+        own = [name for name in names if name.endswith((".py", "py.typed")) and "/_bundled/" not in name]
+        return {name.rpartition("gpuslice/")[2] for name in own}
 
     def check(names):
         assert sources(names) == sources(map(str, (ROOT / "sidecar/python/gpuslice").rglob("*")))

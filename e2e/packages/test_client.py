@@ -1,4 +1,4 @@
-"""`gpuslice-client`, the Python package alone. It needs numpy and no compiler."""
+"""`gpuslice-client`, the Python package alone. It needs numpy and cloudpickle, and no compiler."""
 
 import json
 import shutil
@@ -28,7 +28,7 @@ def assert_it_calls_a_model(machine, pip):
     assert said.startswith(f"{pip.prefix}/") and said.endswith(" [0, -1, -2]\n")
 
 
-def test_its_wheel_is_pure_whole_and_typed_and_brings_only_numpy(
+def test_its_wheel_is_pure_whole_and_typed_and_brings_only_numpy_and_cloudpickle(
     repository, pip, tool, machine, tmp_path, version, assert_whole_client
 ):
     pip("wheel", "--no-deps", "--wheel-dir", tmp_path, repository / "sidecar/python")
@@ -37,6 +37,7 @@ def test_its_wheel_is_pure_whole_and_typed_and_brings_only_numpy(
         assert_whole_client(zipped.namelist())
     pip("install", "--no-compile", wheel)
     assert {entry["name"] for entry in json.loads(pip("list", "--format=json"))} == {
+        "cloudpickle",
         "gpuslice-client",
         "numpy",
     }

@@ -1,5 +1,6 @@
 """Models for the engine that need only numpy. Each function here returns one."""
 
+import itertools
 import os
 import time
 from pathlib import Path
@@ -30,6 +31,33 @@ def gated():
         while not os.path.exists("open"):
             time.sleep(0.01)
         return x
+
+    return call
+
+
+def stalled():
+    gated()(None)
+
+
+def chatty():
+    def call(x):
+        for line in itertools.count():
+            print("." * 1000)
+            if line == 1000:
+                Path("entered").touch()
+            time.sleep(0.001 * (line > 1000))
+
+    return call
+
+
+calls = 0
+
+
+def counting():
+    def call():
+        global calls
+        calls += 1
+        return calls
 
     return call
 

@@ -1,8 +1,8 @@
-//! The executor's process, and the link to it.
+//! The executor's process, and the links to it: one on which it is given the others, and one for each model.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
@@ -13,6 +13,8 @@ use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process_group};
 
+use crate::messages::ModelId;
+use crate::output::{PIECE, STDERR};
 use crate::socket;
 
 /// The interpreter for declared models, unless a caller has named its own.
@@ -25,33 +27,15 @@ const EXIT_PATIENCE: Duration = Duration::from_millis(300);
 /// Makes the command that runs an interpreter under the pod's budget.
 pub type Launcher = Box<dyn Fn(&Path) -> Command + Send>;
 
-pub struct Executor {
-    child: Child,
-    pub link: OwnedFd,
-    /// What the link had no room for while the executor was busy.
+pub struct Link {
+    pub socket: OwnedFd,
+    /// What the socket had no room for while the executor was busy.
     unsent: VecDeque<(Vec<u8>, Option<Arc<File>>)>,
-    output: Arc<Mutex<VecDeque<u8>>>,
 }
 
-impl Executor {
-    pub fn start(mut command: Command) -> io::Result<Self> {
-        let ((link, far_end), (mut reader, writer)) = (socket::pair()?, io::pipe()?);
-        command.args(["-u", "-m", "gpuslice._executor"]).process_group(0);
-        let child = command.stdin(far_end).stdout(writer.try_clone()?).stderr(writer).spawn()?;
-        let executor = Self { child, link, unsent: VecDeque::new(), output: Arc::default() };
-        let output = executor.output.clone();
-        thread::Builder::new().spawn(move || {
-            let mut piece = [0; 4096];
-            while let Ok(length @ 1..) = reader.read(&mut piece) {
-                let _ = io::stderr().write_all(&piece[..length]);
-                if let Ok(mut output) = output.lock() {
-                    output.extend(&piece[..length]);
-                    let excess = output.len().saturating_sub(LAST_WORDS);
-                    output.drain(..excess);
-                }
-            }
-        })?;
-        Ok(executor)
+impl Link {
+    fn new(socket: OwnedFd) -> Self {
+        Self { socket, unsent: VecDeque::new() }
     }
 
     pub fn send(&mut self, message: Vec<u8>, file: Option<Arc<File>>) {
@@ -60,14 +44,55 @@ impl Executor {
     }
 
     /// Sends what there is room for, and returns whether that was all. A broken link shows when it is read.
-    pub fn flush(&mut self) -> bool {
+    fn flush(&mut self) -> bool {
         while let Some((message, file)) = self.unsent.front() {
-            if socket::send(&self.link, message, file.as_deref()).is_err() {
+            if socket::send(&self.socket, message, file.as_deref()).is_err() {
                 return false;
             }
             self.unsent.pop_front();
         }
         true
+    }
+}
+
+pub struct Executor {
+    child: Child,
+    pub link: Link,
+    pub models: BTreeMap<ModelId, Link>,
+    output: Arc<Mutex<VecDeque<u8>>>,
+}
+
+impl Executor {
+    pub fn start(mut command: Command) -> io::Result<Self> {
+        let ((link, far_end), (mut reader, writer)) = (socket::pair()?, io::pipe()?);
+        command.args(["-u", "-m", "gpuslice._executor"]).process_group(0);
+        let child = command.stdin(far_end).stdout(writer.try_clone()?).stderr(writer).spawn()?;
+        let executor = Self { child, link: Link::new(link), models: BTreeMap::new(), output: Arc::default() };
+        let latest = executor.output.clone();
+        thread::Builder::new().spawn(move || {
+            let mut piece = [0; PIECE];
+            while let Ok(length @ 1..) = reader.read(&mut piece) {
+                STDERR.write(&piece[..length]);
+                if let Ok(mut latest) = latest.lock() {
+                    latest.extend(&piece[..length]);
+                    let excess = latest.len().saturating_sub(LAST_WORDS);
+                    latest.drain(..excess);
+                }
+            }
+        })?;
+        Ok(executor)
+    }
+
+    /// Makes a link for a model. The executor starts a thread for each link that it is given.
+    pub fn open(&mut self, model: ModelId) -> io::Result<&OwnedFd> {
+        let (link, far_end) = socket::pair()?;
+        self.link.send(model.to_le_bytes().into(), Some(Arc::new(far_end.into())));
+        Ok(&self.models.entry(model).insert_entry(Link::new(link)).into_mut().socket)
+    }
+
+    /// Returns whether all that was waiting has been sent.
+    pub fn flush(&mut self) -> bool {
+        self.models.values_mut().fold(self.link.flush(), |all, link| link.flush() & all)
     }
 
     /// A child of its own may keep the link open after it has ended.
@@ -76,8 +101,8 @@ impl Executor {
     }
 
     /// Ends it, and says how it had ended.
-    pub fn finish(mut self) -> String {
-        let _ = rustix::net::shutdown(&self.link, rustix::net::Shutdown::Both);
+    pub fn finish(&mut self) -> String {
+        let _ = rustix::net::shutdown(&self.link.socket, rustix::net::Shutdown::Both);
         let began = Instant::now();
         // Its output is whole once the thread that reads it has let go.
         while !(self.has_ended() && Arc::strong_count(&self.output) == 1) && began.elapsed() < EXIT_PATIENCE {

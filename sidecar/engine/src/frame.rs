@@ -4,30 +4,36 @@
 //! | Bytes | Field |
 //! |---|---|
 //! | 1, 1, 2, 4, 8 | version, kind, flags, count of entries, number |
-//! | 8, 8, 4, 4 each | an entry: caller, size, rows, length |
+//! | 8, 8, 8, 4, 4 each | an entry: caller, share, size, rows, length |
 //! | the rest | the tail: a layout, or JSON |
 
 /// The longest frame. It is below the smallest send buffer that Linux gives a socket by default.
 pub const MAX_FRAME: usize = 96 << 10;
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
 
-/// On [`Kind::Done`]: the executor has room for another batch.
+/// On [`Kind::Done`]: the model has room for another batch.
 pub const ROOM: u16 = 1;
 /// On [`Kind::Reply`] and [`Kind::Batch`]: the next frame is likely to come so soon that spinning pays.
 pub const SPIN: u16 = 2;
+/// On [`Kind::Done`]: the model raised, and the results hold its exception.
+pub const RAISED: u16 = 4;
+/// On [`Kind::Call`] and [`Kind::Batch`]: a callback made this call, while the same model waits for that callback.
+pub const NESTED: u16 = 8;
+/// On [`Kind::Call`]: it loads weights, which a model that has lost its state takes as a new start.
+pub const RESTORES: u16 = 16;
 
 /// What a frame says. Only ever append.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     /// JSON, in any direction, perhaps with a file.
     Control,
-    /// From a caller: run the model `number` on the layout in the tail. The first brings the segment.
+    /// From a caller: run the model of the share `number` on the layout in the tail. The first brings the segment.
     Call,
     /// To a caller: the layout of its results, and an entry with the rows and length to fill in.
     Reply,
     /// To a caller, or from the executor about its entries: a failure, as JSON.
     Failed,
-    /// To the executor: run the model `number` for these entries, whose layout is the tail.
+    /// To the executor: run the model for these entries, whose layout is the tail.
     Batch,
     /// From the executor: these entries have results with this layout, after `number` nanoseconds.
     Done,
@@ -35,11 +41,17 @@ pub enum Kind {
     Attach,
     /// To the executor: the caller `number` has gone.
     Detach,
+    /// From the executor to the caller `number`, during its call: a question, whose layout is the tail.
+    Ask,
+    /// The answer. On its way to the executor, `number` is the caller, and no tail means that it has gone.
+    Answer,
+    /// From the executor: these entries did not run, because another share has changed the model.
+    Again,
 }
 
-const KINDS: [Kind; 8] = {
+const KINDS: [Kind; 11] = {
     use Kind::*;
-    [Control, Call, Reply, Failed, Batch, Done, Attach, Detach]
+    [Control, Call, Reply, Failed, Batch, Done, Attach, Detach, Ask, Answer, Again]
 };
 
 /// One call.
@@ -47,6 +59,8 @@ const KINDS: [Kind; 8] = {
 pub struct Entry {
     /// Whose it is. A connection has one call at a time.
     pub caller: u64,
+    /// The share that it calls.
+    pub share: u64,
     /// Where its inputs end in its segment, and its results begin.
     pub size: u64,
     /// Its rows, or 0 if it cannot be batched.
@@ -105,6 +119,7 @@ impl<'a> Frame<'a> {
         let entries = (0..count).map(|_| {
             Ok(Entry {
                 caller: u64::from_le_bytes(take(rest)?),
+                share: u64::from_le_bytes(take(rest)?),
                 size: u64::from_le_bytes(take(rest)?),
                 rows: u32::from_le_bytes(take(rest)?),
                 length: u32::from_le_bytes(take(rest)?),
@@ -123,6 +138,7 @@ impl<'a> Frame<'a> {
         bytes.extend(self.number.to_le_bytes());
         for entry in &self.entries {
             bytes.extend(entry.caller.to_le_bytes());
+            bytes.extend(entry.share.to_le_bytes());
             bytes.extend(entry.size.to_le_bytes());
             bytes.extend(entry.rows.to_le_bytes());
             bytes.extend(entry.length.to_le_bytes());
@@ -147,10 +163,11 @@ mod tests {
 
     #[test]
     fn the_format_is_pinned() {
-        let entries = vec![Entry { caller: 3, size: 4, rows: 5, length: 6 }];
+        let entries = vec![Entry { caller: 3, share: 7, size: 4, rows: 5, length: 6 }];
         let frame = Frame { kind: Kind::Done, flags: ROOM, number: 2, entries, tail: b"x" };
-        let head = [1, 5, 1, 0, 1, 0, 0, 0, 2, 0, 0, 0, 0, 0, 0, 0];
-        let entry = [3, 0, 0, 0, 0, 0, 0, 0, 4, 0, 0, 0, 0, 0, 0, 0, 5, 0, 0, 0, 6, 0, 0, 0];
+        let head = [2, 5, 1, 0, 1, 0, 0, 0, 2, 0, 0, 0, 0, 0, 0, 0];
+        let entry =
+            [3, 0, 0, 0, 0, 0, 0, 0, 7, 0, 0, 0, 0, 0, 0, 0, 4, 0, 0, 0, 0, 0, 0, 0, 5, 0, 0, 0, 6, 0, 0, 0];
         assert_eq!(frame.encode(), [&head[..], &entry, b"x"].concat());
         assert_eq!(Frame::parse(&frame.encode()), Ok(frame));
     }
@@ -160,12 +177,12 @@ mod tests {
 
         #[test]
         fn any_bytes_are_refused_or_encode_to_themselves(
-            kind in 0u8..10,
+            kind in 0u8..13,
             count in prop_oneof![0u32..5, any::<u32>()],
             rest in prop::collection::vec(any::<u8>(), 0..120),
         ) {
             let bytes = [&[VERSION, kind, 7, 7][..], &count.to_le_bytes(), &rest].concat();
-            let whole = kind < 8 && rest.len() as u64 >= 8 + 24 * u64::from(count);
+            let whole = kind < 11 && rest.len() as u64 >= 8 + 32 * u64::from(count);
             prop_assert_eq!(Frame::parse(&bytes).ok().map(|frame| frame.encode()), whole.then_some(bytes.clone()));
         }
     }

@@ -9,8 +9,10 @@ use serde::{Deserialize, Serialize};
 
 /// The most bytes of tensors in one call.
 pub const MAX_BYTES: u64 = 1 << 30;
+/// The same for a whole model's weights.
+const MAX_WHOLE: u64 = 1 << 40;
 /// The longest layout, which leaves room in a frame for the entries of the largest batch.
-pub const MAX_LAYOUT: usize = 64 << 10;
+pub const MAX_LAYOUT: usize = 60 << 10;
 /// Each leaf begins at a multiple of this.
 const ALIGNMENT: u64 = 64;
 /// In a template's shape: the call's rows, and the length of those rows.
@@ -44,6 +46,8 @@ pub struct Layout {
     pub leaves: Vec<Leaf>,
     /// The call has an attention mask, so zeros after the end of its rows may be ignored.
     pub masked: bool,
+    /// The call carries a whole model's weights, so it may pass [`MAX_BYTES`].
+    pub whole: bool,
     /// In a template: the length that its rows may be padded to, or 0.
     pub width: u32,
     /// In a template: the caller's tensors are one example each, and lack the first axis.
@@ -80,13 +84,13 @@ pub enum LayoutError {
 }
 
 impl Leaf {
-    /// Its size, if that is within [`MAX_BYTES`].
+    /// Its size, if any call could hold that.
     pub fn bytes(&self) -> Result<u64, LayoutError> {
         let size = self.shape.iter().try_fold(u64::from(self.itemsize), |size, length| {
             u64::try_from(*length).map(|length| size.saturating_mul(length))
         });
         let size = size.map_err(|_| LayoutError::Negative(self.shape.clone()))?;
-        if size > MAX_BYTES { Err(LayoutError::Large) } else { Ok(size) }
+        if size > MAX_WHOLE { Err(LayoutError::Large) } else { Ok(size) }
     }
 }
 
@@ -112,7 +116,8 @@ impl Layout {
             end += leaf.bytes()?.next_multiple_of(ALIGNMENT);
             offsets.push(end);
         }
-        if end > MAX_BYTES { Err(LayoutError::Large) } else { Ok(offsets) }
+        let most = if self.whole { MAX_WHOLE } else { MAX_BYTES };
+        if end > most { Err(LayoutError::Large) } else { Ok(offsets) }
     }
 
     /// Turns a template into one call's layout.
@@ -144,8 +149,8 @@ impl Layout {
 impl Shape {
     /// Reads the tail of a call.
     pub fn of(tail: &[u8]) -> Result<Self, LayoutError> {
-        let (Layout { leaves, masked, .. }, structure) = Layout::parse(tail)?;
-        let mut template = Layout { leaves, ..Layout::default() };
+        let (Layout { leaves, masked, whole, .. }, structure) = Layout::parse(tail)?;
+        let mut template = Layout { leaves, whole, ..Layout::default() };
         let size = template.offsets()?.pop().unwrap_or(0);
         let (mut rows, mut length) = (0, 0);
         let is_plain = |leaf: &Leaf| ["tensor", "array"].contains(&&*leaf.kind) && !leaf.shape.contains(&0);

@@ -2,8 +2,9 @@
 //!
 //! A caller connects to the pod's `socket`, hands over a segment of shared memory, and sends one
 //! [`frame`] for each call. The `server` loop feeds those to the `dispatch`er, which does no I/O: it reads
-//! each call's [`layout`], puts it in the `queue`, and sends a batch whenever the Python `executor` has
-//! room. The executor reads and writes the callers' segments itself, so no tensor passes through here.
+//! each call's [`layout`], puts it in its model's `queue`, and sends a batch whenever that model has
+//! room. The Python `executor` has a thread and a link for each model, so that none waits for another. It reads
+//! and writes the callers' segments itself, so no tensor passes through here.
 //! `grpc` is one more caller.
 
 #![forbid(unsafe_code)]
@@ -15,6 +16,7 @@ mod grpc;
 pub mod layout;
 mod messages;
 mod metrics;
+mod output;
 mod queue;
 mod server;
 mod socket;
@@ -22,5 +24,6 @@ mod status;
 
 pub use executor::{DEFAULT_PYTHON, Launcher};
 pub use grpc::Gateway;
+pub use messages::Facts;
 pub use server::{Config, Engine};
-pub use status::{Facts, ModelStatus, Status};
+pub use status::{ModelStatus, Status};

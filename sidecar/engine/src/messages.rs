@@ -6,11 +6,12 @@ use gpuslice_api::ModelOptions;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::Facts;
 use crate::frame::{Frame, Kind};
 
-/// Names a model for as long as this engine runs, and in no other.
+/// Names one copy of a model in the executor.
 pub type ModelId = u64;
+/// Names what one `share` or one declaration gave, for as long as this engine runs, and in no other.
+pub type ShareId = u64;
 /// Names a connection.
 pub type Caller = u64;
 
@@ -28,13 +29,11 @@ pub struct Python {
 #[serde(tag = "op", rename_all = "kebab-case")]
 pub enum Request {
     /// Load the snapshot in the frame's file, and hold it. Answered with [`Held`] once it is loaded.
-    Share { name: Option<String>, class: String, options: ModelOptions, python: Python, origin: Value },
+    Share(Sharing),
     /// Keep a model for as long as this connection is open. Answered with [`Held`].
-    Hold { id: Option<ModelId>, name: String, python: Python },
+    Hold { id: Option<ShareId>, name: String, python: Python },
     /// A proxy of the held model is on its way to another process. It has no answer.
     Lend,
-    /// Apply the change in the frame's file. It outdates earlier changes with the same `slot`.
-    Change { model: ModelId, slot: String, weights: bool },
     /// Answered with the `Status`.
     Status,
     /// Look up a model that has a name of its own. Answered with [`Held`], and holds nothing.
@@ -42,58 +41,77 @@ pub enum Request {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
+pub struct Sharing {
+    pub name: Option<String>,
+    /// What to call it if it has no name.
+    pub class: String,
+    pub options: ModelOptions,
+    pub python: Python,
+    /// Snapshots with equal digests are equal.
+    pub digest: String,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Held {
-    pub id: ModelId,
+    pub id: ShareId,
     pub name: String,
     pub declared: bool,
     pub ready: bool,
     pub options: ModelOptions,
 }
 
-/// To the executor.
+/// To the executor, on a model's link.
 #[derive(Debug, Serialize)]
 #[serde(tag = "op", rename_all = "kebab-case")]
 pub enum Order<'a> {
+    /// The frame's file has changes that an earlier executor saved. These come before `Load`, oldest first.
+    Saved { number: u64 },
     /// From `function`, or else from the frame's file.
-    Load {
-        model: ModelId,
-        name: &'a str,
-        function: Option<&'a str>,
-        options: &'a ModelOptions,
-        path: &'a [String],
-        origin: &'a Value,
-    },
-    /// A change that is replayed after a restart gets no `Changed`. If it fails, the load has failed.
-    Change {
-        model: ModelId,
-        replay: bool,
-    },
-    Release {
-        model: ModelId,
-    },
+    Load { name: &'a str, function: Option<&'a str>, options: &'a ModelOptions, path: &'a [String] },
 }
 
-/// From the executor.
+/// From the executor, on a model's link.
 #[derive(Debug, Deserialize)]
 #[serde(tag = "op", rename_all = "kebab-case")]
 pub enum Report {
     Loaded {
-        model: ModelId,
         failure: Option<Failure>,
     },
-    /// The oldest open change has ended.
-    Changed {
-        result: Value,
-        failure: Option<Failure>,
-    },
+    /// In place of `Loaded`: the saved changes do not fit the model as it was built this time.
+    Unrestorable,
     Facts {
-        model: ModelId,
         facts: Facts,
     },
-    /// A kernel has spoiled the context, which only a new process can mend.
+    /// A call of this share has changed the model, so the other shares need a copy of their own.
+    Changed {
+        by: ShareId,
+    },
+    /// Calls are about to be answered whose changes, if they made any, have not been saved.
+    Unsaved,
+    /// All changes are in the files with these numbers. The frame's file, if there is one, has the last number.
+    Saved {
+        numbers: Vec<u64>,
+    },
+    /// A kernel has spoiled the context, which only a new process can mend. The model's own code has `begun`
+    /// for some calls, which must not run again.
     Spoiled {
         failure: Failure,
+        begun: Vec<Caller>,
     },
+}
+
+/// What the executor knows of a model.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Facts {
+    /// `card` or `cpu`, where it runs; or `host`, where it waits for its next request.
+    pub device: String,
+    /// `untested`, `yes`, `no`, or `some` when that depends on the call.
+    pub batching: String,
+    /// How many CUDA graphs it has.
+    pub graphs: u32,
+    /// Sentences for people, such as why it is not batched.
+    pub notes: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

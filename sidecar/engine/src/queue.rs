@@ -1,10 +1,9 @@
-//! The calls that wait, and which of them make the next batch.
+//! The calls that wait for one model, and which of them make the next batch.
 
 use std::collections::VecDeque;
 use std::time::Instant;
 
 use crate::frame::Entry;
-use crate::messages::ModelId;
 
 /// No batch of several calls has more bytes of input.
 const MAX_BATCH_BYTES: u64 = 256 << 20;
@@ -12,11 +11,12 @@ const MAX_BATCH_BYTES: u64 = 256 << 20;
 #[derive(Clone, Debug)]
 pub struct Call {
     pub entry: Entry,
-    pub model: ModelId,
     pub key: Vec<u8>,
     pub arrived: Instant,
-    /// It was in flight when the context was spoiled. It runs with nothing else, to show whether it did that.
+    /// It was in flight when the context was spoiled. It runs by itself, to show whether it did that.
     pub suspect: bool,
+    /// It loads weights.
+    pub restores: bool,
 }
 
 #[derive(Default)]
@@ -28,8 +28,16 @@ impl Queue {
     }
 
     /// Puts a call back, ahead of all others.
-    pub fn push_suspect(&mut self, call: Call) {
-        self.0.push_front(Call { suspect: true, ..call });
+    pub fn put_back(&mut self, call: Call) {
+        self.0.push_front(call);
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Call> {
+        self.0.iter()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -42,19 +50,15 @@ impl Queue {
         taken.into()
     }
 
-    /// The oldest call whose model is ready, with the oldest compatible ones. `max_rows` is `None` for a
-    /// model that is not ready. A suspect waits until the executor is `idle`.
-    pub fn next_batch(&mut self, idle: bool, max_rows: impl Fn(ModelId) -> Option<u32>) -> Vec<Call> {
-        let ready = self.0.iter().enumerate().find_map(|(at, call)| Some((at, call, max_rows(call.model)?)));
-        let Some((start, first, max_rows)) = ready.filter(|(_, call, _)| idle || !call.suspect) else {
+    /// The oldest call, with the oldest compatible ones. A suspect waits until it `may_try_suspect`.
+    pub fn next_batch(&mut self, max_rows: u32, may_try_suspect: impl FnOnce() -> bool) -> Vec<Call> {
+        let Some(first) = self.0.front().filter(|call| !call.suspect || may_try_suspect()) else {
             return Vec::new();
         };
-        let (mut chosen, mut rows, mut bytes) = (vec![start], first.entry.rows, first.entry.size);
+        let (mut chosen, mut rows, mut bytes) = (vec![0], first.entry.rows, first.entry.size);
         let can_share = |call: &Call| call.entry.rows > 0 && !call.suspect;
-        let later = self.0.iter().enumerate().skip(start + 1).take_while(|_| can_share(first));
-        for (at, call) in
-            later.filter(|(_, call)| can_share(call) && (call.model, &call.key) == (first.model, &first.key))
-        {
+        let later = self.0.iter().enumerate().skip(1).take_while(|_| can_share(first));
+        for (at, call) in later.filter(|(_, call)| can_share(call) && call.key == first.key) {
             (rows, bytes) = (rows.saturating_add(call.entry.rows), bytes + call.entry.size);
             if rows > max_rows || bytes > MAX_BATCH_BYTES {
                 break;
@@ -92,17 +96,17 @@ mod tests {
 
         #[test]
         fn each_call_is_served_once_oldest_first_and_only_with_its_own_kind(
-            calls in prop::collection::vec((0u64..3, 0u8..3, 0u32..12, prop::bool::weighted(0.05)), 0..80),
+            calls in prop::collection::vec((0u8..3, 0u32..12, prop::bool::weighted(0.05)), 0..80),
         ) {
             let mut queue = Queue::default();
-            for (caller, (model, key, rows, suspect)) in (0..).zip(calls.iter().copied()) {
+            for (caller, (key, rows, suspect)) in (0..).zip(calls.iter().copied()) {
                 let entry = Entry { caller, rows, ..Entry::default() };
-                queue.push(Call { entry, model, key: vec![key], arrived: Instant::now(), suspect });
+                queue.push(Call { entry, key: vec![key], arrived: Instant::now(), suspect, restores: false });
             }
-            let mut waiting: Vec<u64> = (0..).zip(&calls).filter(|(_, call)| call.0 != 2).map(|(at, _)| at).collect();
-            while let batch @ [first, rest @ ..] = &queue.next_batch(true, |model| (model != 2).then_some(8))[..] {
+            let mut waiting: Vec<u64> = (0..calls.len() as u64).collect();
+            while let batch @ [first, rest @ ..] = &queue.next_batch(8, || true)[..] {
                 prop_assert_eq!(first.entry.caller, waiting[0]);
-                prop_assert!(rest.iter().all(|call| (call.model, &call.key) == (first.model, &first.key)));
+                prop_assert!(rest.iter().all(|call| call.key == first.key));
                 if !rest.is_empty() {
                     prop_assert!(batch.iter().all(|call| call.entry.rows > 0 && !call.suspect));
                     prop_assert!(batch.iter().map(|call| call.entry.rows).sum::<u32>() <= 8);

@@ -14,18 +14,23 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::dispatch::{Dispatcher, Effect};
-use crate::executor::{Executor, Launcher, explain_failed_start};
+use crate::executor::{Executor, Launcher, Link, explain_failed_start};
 use crate::frame::Kind;
-use crate::messages::{Caller, Code, json_frame};
+use crate::messages::{Caller, Code, ModelId, json_frame};
 use crate::metrics::Metrics;
-use crate::{Status, socket};
+use crate::output::STDERR;
+use crate::socket;
+use crate::status::Status;
 
 /// The most connections. A call in progress has one, and so has each process's hold on a model.
 const MAX_CALLERS: u64 = 8192;
-/// Descriptors that are kept for the sidecar and for snapshots. A connection takes two.
-const OTHER_FILES: u64 = 256;
+/// Descriptors that are kept for the sidecar and for models: each has a link, a snapshot and saved changes.
+/// A connection takes two.
+const OTHER_FILES: u64 = 512;
 /// How long a shutdown waits for the calls that were admitted. Kubernetes allows 30 s by default.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(20);
+/// How long it then waits for the models' last output to be passed on.
+const OUTPUT_PATIENCE: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_millis(250);
 /// How soon a full link to the executor is tried again.
 const SEND_AGAIN: Duration = Duration::from_millis(1);
@@ -36,6 +41,8 @@ const CORES_FOR_SPINNING: usize = 4;
 const LISTENER: u64 = 0;
 const STOP: u64 = 1;
 const EXECUTOR: u64 = 2;
+/// A model's link has this added to its number. Every other number is a caller's.
+const MODELS: u64 = 1 << 63;
 
 /// What the sidecar decides.
 pub struct Config {
@@ -93,8 +100,8 @@ impl Server {
         let base = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
         let mut dispatcher = Dispatcher::new(config.enabled, may_spin, base, metrics, Instant::now());
         for model in std::mem::take(&mut config.models) {
-            let lost_weights = config.weights_mark(&model.name).exists();
-            dispatcher.declare(model, config.eager, lost_weights);
+            let was_changed = config.change_mark(&model.name).exists();
+            dispatcher.declare(model, config.eager, was_changed);
         }
         let (poll, listener) = (epoll::create(epoll::CreateFlags::CLOEXEC)?, socket::listen(&config.socket)?);
         // Edge-triggered, so that running out of descriptors does not make the loop spin.
@@ -132,7 +139,9 @@ impl Server {
                 last_heard = now;
                 match event.data.u64() {
                     LISTENER => self.accept(),
-                    EXECUTOR => self.hear_executor(),
+                    // It says nothing there, so it has closed the link.
+                    EXECUTOR => self.end_executor(),
+                    token @ MODELS.. => self.hear_model(token - MODELS),
                     STOP => {
                         (self.stopped, deadline) = (None, Some(now + DRAIN_PATIENCE));
                         self.dispatcher.drain();
@@ -142,13 +151,17 @@ impl Server {
             }
             if now - last_look >= TICK {
                 last_look = now;
+                self.dispatcher.end_a_hang();
                 if self.executor.as_mut().is_some_and(Executor::has_ended) {
                     self.end_executor();
                 }
             }
         }
         self.act();
-        self.executor.take().map(Executor::finish);
+        // Its last reports decide which models a later sidecar takes as changed.
+        self.finish_executor();
+        std::mem::take(&mut self.dispatcher.effects).into_iter().for_each(|effect| self.carry_out(effect));
+        STDERR.flush(OUTPUT_PATIENCE);
     }
 
     fn act(&mut self) {
@@ -167,22 +180,32 @@ impl Server {
         match effect {
             Effect::ToCaller(caller, message) => self.tell(caller, |link| socket::send(link, &message, None)),
             Effect::Status(caller, status) => self.tell(caller, |link| send_status(link, &status)),
-            Effect::ToExecutor(message, file) => _ = self.executor.as_mut().map(|to| to.send(message, file)),
+            Effect::OpenModel(id) => {
+                let opened =
+                    self.executor.as_mut().map(|executor| watch(&self.poll, executor.open(id)?, MODELS + id));
+                if let Some(Err(_)) = opened {
+                    self.end_executor();
+                }
+            }
+            Effect::ToModel(id, message, file) => {
+                if let Some(link) = self.executor.as_mut().and_then(|executor| executor.models.get_mut(&id)) {
+                    link.send(message, file);
+                }
+            }
+            Effect::CloseModel(id) => _ = self.executor.as_mut().map(|executor| executor.models.remove(&id)),
             Effect::EndExecutor => self.end_executor(),
-            Effect::NoteNewWeights(name) => _ = std::fs::write(self.config.weights_mark(&name), ""),
+            Effect::MarkChanged(name, true) => _ = std::fs::write(self.config.change_mark(&name), ""),
+            Effect::MarkChanged(name, false) => _ = std::fs::remove_file(self.config.change_mark(&name)),
             Effect::StartExecutor(python) => {
-                let started = Executor::start((self.config.launcher)(&python))
-                    .and_then(|executor| self.watch(&executor.link, EXECUTOR).map(|()| executor));
+                let started = Executor::start((self.config.launcher)(&python)).and_then(|executor| {
+                    watch(&self.poll, &executor.link.socket, EXECUTOR).map(|()| executor)
+                });
                 match started {
                     Ok(executor) => self.executor = Some(executor),
                     Err(error) => self.dispatcher.executor_ended(&explain_failed_start(&python, &error)),
                 }
             }
         }
-    }
-
-    fn watch(&self, link: &OwnedFd, token: u64) -> io::Result<()> {
-        Ok(epoll::add(&self.poll, link, EventData::new_u64(token), EventFlags::IN)?)
     }
 
     fn accept(&mut self) {
@@ -192,7 +215,7 @@ impl Server {
                 let full =
                     Code::Full.with(format!("the engine has {} connections, its limit", self.max_callers));
                 let _ = socket::send(&link, &json_frame(Kind::Failed, &full), None);
-            } else if self.watch(&link, self.last_caller).is_ok() {
+            } else if watch(&self.poll, &link, self.last_caller).is_ok() {
                 self.callers.insert(self.last_caller, link);
             }
         }
@@ -223,29 +246,52 @@ impl Server {
         self.dispatcher.caller_left(caller);
     }
 
-    fn hear_executor(&mut self) {
-        let Some(executor) = &self.executor else { return };
-        match socket::receive(&executor.link, &mut self.buffer) {
-            Ok((length, _)) => self.dispatcher.hear_executor(&self.buffer[..length]),
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-            // A peer that closes with frames unread resets the link once. Its last frames follow that.
-            Err(error) if error.kind() == ErrorKind::ConnectionReset => {}
-            Err(_) => self.end_executor(),
+    fn hear_model(&mut self, id: ModelId) {
+        let link = self.executor.as_ref().and_then(|executor| executor.models.get(&id));
+        if link.is_some_and(|link| pass_on(link, id, &mut self.buffer, &mut self.dispatcher).is_err()) {
+            self.end_executor();
         }
     }
 
+    /// Ends the executor, passes on what it had still said, and says how it ended.
+    fn finish_executor(&mut self) -> Option<String> {
+        let mut executor = self.executor.take()?;
+        let how = executor.finish();
+        // A call that it answered must not be taken for one that never ran.
+        for (id, link) in &executor.models {
+            while let Ok(true) = pass_on(link, *id, &mut self.buffer, &mut self.dispatcher) {}
+        }
+        Some(how)
+    }
+
     fn end_executor(&mut self) {
-        let Some(how) = self.executor.take().map(Executor::finish) else { return };
+        let Some(how) = self.finish_executor() else { return };
         let status = how.split(';').next().unwrap_or_default();
-        let _ = writeln!(io::stderr(), "gpuslice: the engine's executor ended ({status})");
+        STDERR.write(format!("gpuslice: the engine's executor ended ({status})\n").as_bytes());
         self.dispatcher.executor_ended(&how);
     }
 }
 
 impl Config {
-    fn weights_mark(&self, model: &str) -> PathBuf {
+    fn change_mark(&self, model: &str) -> PathBuf {
         self.socket.with_file_name(format!("{model}.has-new-weights"))
     }
+}
+
+fn watch(poll: &OwnedFd, link: &OwnedFd, token: u64) -> io::Result<()> {
+    Ok(epoll::add(poll, link, EventData::new_u64(token), EventFlags::IN)?)
+}
+
+/// Passes one frame from a model's link on. Returns whether there was one, or else the link's end.
+fn pass_on(link: &Link, id: ModelId, buffer: &mut [u8], dispatcher: &mut Dispatcher) -> io::Result<bool> {
+    match socket::receive(&link.socket, buffer) {
+        Ok((length, file)) => dispatcher.hear_model(id, &buffer[..length], file),
+        Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(false),
+        // A peer that closes with frames unread resets the link once. Its last frames follow that.
+        Err(error) if error.kind() == ErrorKind::ConnectionReset => {}
+        Err(error) => return Err(error),
+    }
+    Ok(true)
 }
 
 fn send_status(link: &OwnedFd, status: &Status) -> io::Result<()> {

@@ -8,7 +8,7 @@ use rustix::net::sockopt::{Timeout, set_socket_timeout};
 use serde::{Deserialize, Serialize};
 
 use crate::frame::Kind;
-use crate::messages::{Request, json_frame};
+use crate::messages::{Facts, Request, json_frame};
 use crate::socket;
 
 /// A stopped sidecar answers nothing.
@@ -51,20 +51,6 @@ pub struct ModelStatus {
     /// What the executor knows.
     #[serde(flatten)]
     pub facts: Facts,
-}
-
-/// What the executor knows of a model.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Facts {
-    /// `card` or `cpu`, where it runs; or `host`, where it waits for its next request.
-    pub device: String,
-    /// `untested`, `yes`, `no`, or `some` when that depends on the call.
-    pub batching: String,
-    /// How many CUDA graphs it has.
-    pub graphs: u32,
-    /// Sentences for people, such as why it is not batched.
-    pub notes: Vec<String>,
 }
 
 impl Status {

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import os
+import time
 import weakref
 from typing import Any
 
-from gpuslice._call import Call, read_layout
+from gpuslice._call import Call
 from gpuslice._connection import Connection, timed_out
+from gpuslice._errors import Timeout
+from gpuslice._layout import read_layout
+from gpuslice._parcel import read
 from gpuslice._segment import Segment, memory_file
-from gpuslice._wire import CALL, ENTRY, HEAD, SPIN, VERSION
+from gpuslice._wire import ANSWER, ASK, CALL, ENTRY, HEAD, SPIN, VERSION
 
 # The most that are kept between calls, and the most that one event loop uses at once.
 _MOST_IDLE = _MOST_OF_A_LOOP = 128
@@ -30,27 +34,32 @@ class Channel(Connection):
         super().close()
         self.segment.close()
 
-    def begin(self, model: int, call: Call) -> None:
-        call.write(self.segment.reach(call.placement.size))
-        self.send(
-            HEAD.pack(VERSION, CALL, 0, 0, model) + call.tail, self.segment.file if self.is_new else None
-        )
+    def begin(self, share: int, call: Call) -> None:
+        call.parcel.write(self.segment, 0)
+        head = HEAD.pack(VERSION, CALL, call.flags, 0, share)
+        self.send(head + call.parcel.tail, self.segment.file if self.is_new else None)
         self.is_new = False
 
-    def end(self, call: Call) -> Any:
-        """Reads the reply, and then lets another call have the channel."""
+    def step(self, call: Call) -> bool:
+        """Reads a frame. Returns whether it was the reply, after which another call may have the channel."""
         frame = self.receive()
+        if frame[1] == ASK:
+            start, layout = call.parcel.size, read_layout(frame[HEAD.size :])
+            answer = call.answer(read(layout.structure, layout.placement(0, 0), self.segment, start))
+            answer.write(self.segment, start)
+            self.send(HEAD.pack(VERSION, ANSWER, 0, 0, 0) + answer.tail)
+            return False
         self.spin = bool(frame[2] & SPIN)
-        _, start, rows, length = ENTRY.unpack_from(frame, HEAD.size)
+        _, _, start, rows, length = ENTRY.unpack_from(frame, HEAD.size)
         layout = read_layout(frame[HEAD.size + ENTRY.size :])
         placement = layout.placement(rows, length)
         used = start + placement.size
-        results = call.results(layout, placement.leaves, placement.views(self.segment.reach(used), start))
+        call.finish(read(layout.structure, placement, self.segment, start))
         if len(_idle) < _MOST_IDLE and self.segment.size <= max(_LARGE, 4 * used):
             _idle.append(self)
         else:
             self.close()
-        return results
+        return True
 
 
 _idle: list[Channel] = []
@@ -68,19 +77,21 @@ def _take_idle() -> Channel | None:
     return channel
 
 
-def perform(model: int, call: Call, timeout: float | None) -> Any:
-    channel = _take_idle() or Channel(timeout)
+def perform(share: int, call: Call, timeout: float | None) -> Any:
+    channel, began = _take_idle() or Channel(timeout), time.monotonic()
     try:
-        channel.begin(model, call)
+        channel.begin(share, call)
         channel.wait(timeout, channel.spin)
-        return channel.end(call)
+        while not channel.step(call):
+            channel.wait(timeout, spent=time.monotonic() - began)
     except BaseException:
         # Its answer may still come, and must reach no other call.
         channel.close()
         raise
+    return call.result()
 
 
-async def perform_async(model: int, call: Call, timeout: float | None) -> Any:
+async def perform_async(share: int, call: Call, timeout: float | None) -> Any:
     loop = asyncio.get_running_loop()
     if loop not in _loops:
         # A semaphore refers to its loop, which is therefore never collected from here.
@@ -88,26 +99,30 @@ async def perform_async(model: int, call: Call, timeout: float | None) -> Any:
             _loops.pop(closed, None)
         _loops[loop] = asyncio.Semaphore(_MOST_OF_A_LOOP)
 
-    async def exchange() -> Any:
+    async def exchange() -> None:
         async with _loops[loop]:
             channel = _take_idle() or await loop.run_in_executor(None, Channel, timeout)
             answered, descriptor = asyncio.Event(), channel.socket.fileno()
             try:
-                channel.begin(model, call)
-                loop.add_reader(descriptor, answered.set)
-                try:
-                    await answered.wait()
-                finally:
-                    loop.remove_reader(descriptor)
-                return channel.end(call)
+                channel.begin(share, call)
+                while True:
+                    answered.clear()
+                    loop.add_reader(descriptor, answered.set)
+                    try:
+                        await answered.wait()
+                    finally:
+                        loop.remove_reader(descriptor)
+                    if channel.step(call):
+                        return
             except BaseException:
                 channel.close()
                 raise
 
     try:
-        return await asyncio.wait_for(exchange(), timeout)
+        await asyncio.wait_for(exchange(), timeout)
     except asyncio.TimeoutError as error:
-        raise error if hasattr(error, "detail") else timed_out(timeout) from None
+        raise error if isinstance(error, Timeout) else timed_out(timeout) from None
+    return call.result()
 
 
 def _after_fork() -> None:

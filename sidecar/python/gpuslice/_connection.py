@@ -22,9 +22,12 @@ _OUTSIDE = """this process is not under gpuslice, so there is no engine to share
   On this machine, start the program with:  gpuslice run --memory 4Gi -- python YOUR_PROGRAM.py
   In Kubernetes, give the pod the annotations gpuslice.io/memory: 4Gi and gpuslice.io/engine: "true"."""
 
+# Read once, since a model in the executor sees its sharer's variables.
+IS_EXECUTOR = "GPUSLICE_EXECUTOR" in os.environ
+
 
 def _open_shared_folder() -> int:
-    if "GPUSLICE_EXECUTOR" in os.environ:
+    if IS_EXECUTOR:
         raise Unavailable("a model in the engine cannot call the engine, which would wait for itself")
     root = _IN_POD if os.path.isdir(f"{_IN_POD}/grant") else os.environ.get("GPUSLICE_DIR")
     if not root:
@@ -82,13 +85,13 @@ class Connection:
         except ConnectionError:
             pass
 
-    def wait(self, timeout: float | None, spin: bool = False) -> None:
+    def wait(self, timeout: float | None, spin: bool = False, spent: float = 0.0) -> None:
         if spin:
             poll, until = self._poll.poll, time.monotonic() + _wire.SPIN_TIME
             while time.monotonic() < until:
                 if poll(0):
                     return
-        if not self._poll.poll(None if timeout is None else min(timeout * 1000, 2**31 - 1)):
+        if not self._poll.poll(None if timeout is None else min(max(timeout - spent, 0) * 1000, 2**31 - 1)):
             raise timed_out(timeout)
 
     def receive(self) -> bytes:

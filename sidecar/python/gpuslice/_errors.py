@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import functools
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, cast
 
 
 class Error(RuntimeError):
-    """Any failure of the engine. `detail` is for this package."""
-
-    detail: Any = None
+    """Any failure of the engine."""
 
 
 class Unavailable(Error):
@@ -26,7 +26,11 @@ class UnknownModel(Error, LookupError):
 
 
 class InvalidCall(Error, ValueError):
-    """The request is malformed or too large. It did not run."""
+    """The request is malformed or too large, or one of its arguments cannot work as in a local call."""
+
+
+class Gone(InvalidCall):
+    """A part that was got from a proxy has since been taken out of the model."""
 
 
 class Timeout(Error, TimeoutError):
@@ -36,46 +40,55 @@ class Timeout(Error, TimeoutError):
 class ModelError(Error):
     """The model raised an exception. The message has its traceback.
 
-    It is also of that exception's nearest built-in type, so that `except ValueError` keeps working.
+    It is also of that exception's own class, with its arguments and attributes, so `except` keeps working.
     """
 
-    builtin = "Exception"
+    _message = ""
+    _also: type = Exception
 
     def __str__(self) -> str:
-        return str(self.args[0]) if self.args else ""
+        return self._message or super().__str__()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _model_error, (self.builtin, str(self))
+        return model_error, ([self._also], str(self), self.args, vars(self))
 
 
-@functools.cache
-def _also(builtin: str) -> type[ModelError]:
-    base = getattr(builtins, builtin, None)
-    # These would end the caller's loop without a word, or take other arguments than a message.
-    unfit = (StopIteration, StopAsyncIteration, UnicodeError, SyntaxError)
-    if isinstance(base, type) and issubclass(base, Exception) and not issubclass(base, unfit):
-        try:
-            kind = type("ModelError", (ModelError, base), {"builtin": builtin, "__module__": "gpuslice"})
-            kind("")
-            return kind
-        except TypeError:
-            pass
-    return ModelError
+# These would end the caller's loop without a word.
+_UNFIT = (StopIteration, StopAsyncIteration)
 
 
-def _model_error(builtin: str, message: str) -> ModelError:
-    return _also(builtin)(message)
+@functools.lru_cache(maxsize=256)
+def _joined(base: Any) -> type[ModelError]:
+    return type("ModelError", (ModelError, base), {"_also": base, "__module__": "gpuslice"})
+
+
+def model_error(
+    classes: Iterable[Any], message: str, args: tuple[Any, ...], attributes: dict[str, Any]
+) -> ModelError:
+    """An error that is also of the first of `classes` that allows it. No constructor of the user's runs."""
+    error = ModelError()
+    for base in classes:
+        if isinstance(base, type) and issubclass(base, Exception) and not issubclass(base, _UNFIT):
+            with contextlib.suppress(TypeError):
+                kind = layout = _joined(cast(Any, base))
+                while layout.__module__ != "builtins":
+                    layout = cast(Any, layout.__base__)
+                error = layout.__new__(kind)
+                break
+    error.args = args
+    for name, value in attributes.items():
+        with contextlib.suppress(AttributeError, TypeError):
+            object.__setattr__(error, name, value)
+    error._message = message
+    return error
 
 
 def from_failure(failure: dict[str, Any]) -> Error:
     kinds = {"invalid": InvalidCall, "unknown": UnknownModel, "full": Overloaded, "unavailable": Unavailable}
-    detail = failure.get("detail") or {}
+    detail, message = failure.get("detail") or {}, failure["message"]
     if failure["code"] == "model":
-        error: Error = _model_error(detail.get("builtin", ""), failure["message"])
-    else:
-        error = kinds.get(failure["code"], Error)(failure["message"])
-    error.detail = detail
-    return error
+        return model_error([getattr(builtins, detail.get("builtin", ""), None)], message, (message,), {})
+    return kinds.get(failure["code"], Error)(message)
 
 
 for _kind in (Error, Unavailable, Overloaded, UnknownModel, InvalidCall, Timeout, ModelError):

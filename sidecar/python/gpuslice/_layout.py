@@ -16,13 +16,13 @@ from gpuslice._errors import InvalidCall
 Array = npt.NDArray[Any]
 
 MAX_BYTES = 1 << 30
-MAX_LAYOUT = 64 << 10
+MAX_LAYOUT = 60 << 10
 ALIGNMENT = 64
 # In a template's shape: a call's rows, and the length of those rows.
 ROWS, LENGTH = -1, -2
 
 # The types that numpy has. Elements of any other, such as bfloat16, travel as integers of their size.
-NUMPY_TYPES = {np.dtype(code).name: np.dtype(code) for code in "?bhiqBHIQefdFD"}
+NUMPY_TYPES = {np.dtype(code).name: np.dtype(code) for code in "?bhilBHILefdFD"}
 
 
 class Leaf(NamedTuple):
@@ -94,15 +94,15 @@ class Layout:
         return placement
 
 
-def encode(leaves: Sequence[Leaf], structure: bytes, masked: bool = False) -> bytes:
+read_layout = functools.lru_cache(maxsize=512)(Layout)
+
+
+def encode(leaves: Sequence[Leaf], structure: bytes, masked: bool = False, whole: bool = False) -> bytes:
     described = [
         {key: value for key, value in leaf._asdict().items() if value is not None} for leaf in leaves
     ]
-    tail = (
-        json.dumps({"leaves": described, "masked": masked}, separators=(",", ":")).encode()
-        + b"\n"
-        + structure
-    )
+    fields = {"leaves": described, "masked": masked, "whole": whole}
+    tail = json.dumps(fields, separators=(",", ":")).encode() + b"\n" + structure
     if len(tail) > MAX_LAYOUT:
         raise InvalidCall(f"{len(leaves)} tensors are too many: their description passes {MAX_LAYOUT} bytes")
     return tail

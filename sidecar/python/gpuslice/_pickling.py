@@ -1,58 +1,191 @@
-"""A pickler that sends by value what the other side could not import, such as a class of `__main__`."""
+"""cloudpickle, told which code goes by value and where that code lives once it is rebuilt."""
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import dis
-import enum
 import functools
-import importlib
-import marshal
+import importlib.util
+import io
 import pickle
 import sys
 import types
-import typing
 from collections.abc import Iterator
-from typing import Any, Callable
+from typing import Any
 
-from gpuslice import _by_value
+from gpuslice import _cloudpickle, _reducers, _scope
+from gpuslice._ownership import MAIN, is_own, is_own_class, is_own_module
+from gpuslice._reducers import Made, Reduced
+from gpuslice._scope import SCOPE, Scope
+
+cloudpickle = _cloudpickle.library
 
 PROTOCOL = 4
-_MAIN = ("__main__", "__mp_main__")
-_IS_HEAP_TYPE = 1 << 9
-_FUNCTION_ATTRIBUTES = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
-# What a class needs when it is made, and what Python then gives it by itself.
-_CLASS_BODY = ("__module__", "__doc__", "__slots__", "__orig_bases__")
-_MADE_WITH_A_CLASS = ("__dict__", "__weakref__", "_abc_impl", "__annotate_func__", *_CLASS_BODY)
-_METHODS = (types.FunctionType, property, classmethod, staticmethod)
-
-Reduced = tuple[Any, ...]
-
-# Dataclasses compare these by identity.
-_SENTINELS = {
-    id(value): name
-    for name, value in vars(dataclasses).items()
-    if type(value).__module__ == "dataclasses" and not isinstance(value, type)
-}
+_IDENTITY = ("__package__", "__file__")
+# A kernel of these packages is compiled from its module's source.
+_COMPILED = ("triton.", "torch._library.")
+# Code with one of these words may reach a global that it does not name.
+_INDIRECT = frozenset(("globals", "vars", "eval", "exec", "modules", "__dict__"))
 
 
-def _cell(cell: Any) -> Reduced:
+class Unpickler(pickle.Unpickler):
+    def __init__(self, file: Any, scope: Scope) -> None:
+        super().__init__(file)
+        self.scope = scope
+
+    def persistent_load(self, reference: Any) -> Any:
+        return self.scope if reference == SCOPE else reference
+
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(cloudpickle.__name__ if module in _cloudpickle.NAMES else module, name)
+
+
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc, name-defined]
+    """The user's functions go by value, each with copies of the globals that it names."""
+
+    def __init__(self, file: Any, scope: Scope) -> None:
+        super().__init__(file, PROTOCOL)
+        self.scope = scope
+
+    def persistent_id(self, value: Any) -> Any:
+        return SCOPE if type(value) is Scope else None
+
+    def by_value(self, code: Any) -> bool:
+        """Whether this function or class is one that the other side cannot import."""
+        if isinstance(code, type):
+            is_imported = self.scope.imports and self.scope is not _scope.of_this_process
+            return self.scope.knows(code) or (is_own_class(code) and not is_imported)
+        return is_own(code.__module__)
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if issubclass(kind, type):
+            reduced = cloudpickle._dynamic_class_reduce(value) if self.by_value(value) else None
+            return self._class(value, reduced or super().reducer_override(value))
+        if kind is types.FunctionType:
+            reduced = self._dynamic_function_reduce(value) if self.by_value(value) else None
+            reduced = reduced or super().reducer_override(value)
+            return reduced if reduced is NotImplemented else self._function(value, reduced)
+        if kind is types.CellType:
+            return _cell(value)
+        if kind is types.CodeType:
+            return _code, (Made(*self.dispatch_table[kind](value)), value.co_filename)
+        return _reducers.reduce(value, self.by_value) or NotImplemented
+
+    def _class(self, cls: type, reduced: Any) -> Any:
+        """The scope replaces cloudpickle's table of classes, whose random keys differ between workers."""
+        if reduced is NotImplemented or len(reduced) == 2:
+            return reduced
+        make, (*arguments, _tracking, extra), state, _, _, fill = reduced
+        made = self.scope, self.scope.key_of(cls), make, (*arguments, None, extra)
+        return _scope.make_class, made, (self.scope, fill, state), None, None, _scope.fill_class
+
+    def _function(self, function: types.FunctionType, reduced: Reduced) -> Reduced:
+        make, (code, namespace, name, defaults, _), (attributes, slots), *rest = reduced
+        # Functions that share a variable of their maker's go on sharing it.
+        closure, slots["__closure__"] = function.__closure__, None
+        module = sys.modules.get(function.__globals__.get("__name__", ""))
+        if module is not None and vars(module) is function.__globals__ and not is_own_module(module):
+            namespace, slots["__globals__"] = Made(vars, (module,)), {}
+        else:
+            namespace = self.own_globals(function, slots) or namespace
+        return (make, (code, namespace, name, defaults, closure), (attributes, slots), *rest)
+
+    def own_globals(self, function: types.FunctionType, slots: dict[str, Any]) -> Made | None:
+        """What stands for the globals of a user's function. A copy does, unless this says otherwise."""
+        return None
+
+
+class SnapshotPickler(Pickler):
+    """Keeps the user's modules as modules, so that all of their functions see one set of globals."""
+
+    def __init__(self, file: Any, scope: Scope, imported: set[tuple[str, str]]) -> None:
+        super().__init__(file, scope)
+        # Globals that cannot be pickled, and are taken from a new import of their module.
+        self._imported = imported
+        self.globals: dict[tuple[str, str], Any] = {}
+        self.packages: set[Any] = set()
+
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, types.ModuleType) and is_own_module(value):
+            return self._module(value, None).reduced
+        if isinstance(value, (type, types.FunctionType, types.ModuleType)):
+            self.packages.add(value)
+        return _reducers.reduce_lock(value) or super().reducer_override(value)
+
+    def own_globals(self, function: types.FunctionType, slots: dict[str, Any]) -> Made | None:
+        home, words = function.__globals__, _words(function.__code__)
+        module = sys.modules.get(home.get("__name__", ""))
+        if module is None or vars(module) is not home:
+            return None
+        names = _public(home) if words & _INDIRECT else slots["__globals__"]
+        slots["__globals__"] = self._attributes(module, names, words, {module})
+        imports = [other for other in _imports(function) if is_own_module(other)]
+        used = [other for other in slots["_cloudpickle_submodules"] if not is_own_module(other)]
+        slots["_cloudpickle_submodules"] = used + [self._module(other, words) for other in imports]
+        if {"torch", "ops"} <= words and module.__name__ not in MAIN:
+            # The user's own operators are registered by an import, and by nothing that a pickle holds.
+            slots["_cloudpickle_submodules"].append(Made(_import_if_possible, (module.__name__,)))
+        return Made(vars, (self._module(module, frozenset()),))
+
+    def _module(self, module: Any, words: frozenset[str] | None, seen: Any = frozenset()) -> Made:
+        """The module, with the attributes that code with these words can reach. None reaches all."""
+        name = "__main__" if module.__name__ in MAIN else module.__name__
+        identity = {key: vars(module)[key] for key in _IDENTITY if key in vars(module)}
+        is_all = words is None or bool(words & (_INDIRECT | {"getattr", "hasattr"}))
+        names = () if module in seen else _public(vars(module)) if is_all else sorted(words or ())
+        attributes = self._attributes(module, names, words, {*seen, module})
+        return Made(Scope.module, (self.scope, name, identity), attributes, None, None, _scope.fill_module)
+
+    def _attributes(self, module: Any, names: Any, words: frozenset[str] | None, seen: Any) -> dict[str, Any]:
+        found = {
+            name: vars(module)[name] for name in names if name in vars(module) and name != "__builtins__"
+        }
+        for name, value in found.items():
+            place = module.__name__, name
+            is_compiled = type(value).__module__.startswith(_COMPILED) and module.__name__ not in MAIN
+            if place in self._imported or is_compiled:
+                found[name] = Made(_scope.look_up, place)
+            elif words is not None and isinstance(value, types.ModuleType) and is_own_module(value):
+                found[name] = self._module(value, words, seen)
+            else:
+                self.globals[place] = value
+        return found
+
+
+def dumps(value: Any, scope: Scope) -> bytes:
+    file = io.BytesIO()
+    Pickler(file, scope).dump(value)
+    return file.getvalue()
+
+
+def loads(data: bytes, scope: Scope) -> Any:
+    return Unpickler(io.BytesIO(data), scope).load()
+
+
+def can_pickle(value: Any, scope: Scope, with_locks: bool = False) -> bool:
+    """Whether its data can be. Code and tensors are not looked into."""
+
+    class Trial(Pickler):
+        def persistent_id(self, value: Any) -> Any:
+            is_code = isinstance(value, (type, types.FunctionType, types.ModuleType))
+            is_lock = with_locks and _reducers.reduce_lock(value)
+            return 0 if is_code or is_lock or hasattr(type(value), "__dlpack__") else None
+
     try:
-        return _by_value.make_cell, (), (cell.cell_contents,), None, None, _by_value.fill_cell
-    except ValueError:
-        return _by_value.make_cell, ()
+        Trial(io.BytesIO(), scope).dump(value)
+    except Exception:
+        return False
+    return True
 
 
-_UNPICKLABLE: dict[type, Callable[[Any], Reduced]] = {
-    types.CellType: _cell,
-    types.MappingProxyType: lambda items: (_by_value.read_only, (dict(items),)),
-    property: lambda value: (property, (value.fget, value.fset, value.fdel, value.__doc__)),
-    classmethod: lambda method: (classmethod, (method.__func__,)),
-    staticmethod: lambda method: (staticmethod, (method.__func__,)),
-    functools.cached_property: lambda value: (_by_value.cached_property, (value.func, value.attrname)),
-    typing.TypeVar: lambda variable: (typing.TypeVar, (variable.__name__,)),
-}
-_CACHED_FUNCTION = type(functools.cache(len))
+def _import_if_possible(name: str) -> None:
+    with contextlib.suppress(Exception):
+        importlib.import_module(name)
+
+
+def _public(names: dict[str, Any]) -> list[str]:
+    return [name for name in names if not name.startswith("__")]
 
 
 def _all_code(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -63,112 +196,35 @@ def _all_code(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 @functools.lru_cache(maxsize=1024)
-def _globals_used(code: types.CodeType) -> list[str]:
-    steps = (step for part in _all_code(code) for step in dis.get_instructions(part))
-    return sorted({step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")})
+def _words(code: types.CodeType) -> frozenset[str]:
+    return frozenset(word for part in _all_code(code) for word in part.co_names)
 
 
-def _submodules_used(code: types.CodeType, values: list[Any]) -> list[types.ModuleType]:
-    """`a.b.f()` names only `a`, and needs `a.b` to have been imported."""
-    words = sorted({word for part in _all_code(code) for word in part.co_names})
-    found = [value for value in values if isinstance(value, types.ModuleType)]
-    for package in found:
-        inside = (sys.modules.get(f"{package.__name__}.{word}") for word in words)
-        found.extend([module for module in inside if module is not None and module not in found])
-    return found
+def _imports(function: types.FunctionType) -> Iterator[types.ModuleType]:
+    """The loaded modules that its `import` statements name, and their packages."""
+    for part in _all_code(function.__code__):
+        steps = [step for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG"]
+        for level, step in zip(steps, steps[2:]):
+            if step.opname == "IMPORT_NAME":
+                with contextlib.suppress(ImportError, TypeError):
+                    relative = "." * level.argval + step.argval
+                    name = importlib.util.resolve_name(relative, function.__globals__.get("__package__"))
+                    while name in sys.modules:
+                        yield sys.modules[name]
+                        name = name.rpartition(".")[0]
 
 
-class Pickler(pickle.Pickler):
-    # Modules that go by value although they could be imported, and those that were named in the pickle.
-    by_value: frozenset[str] = frozenset()
-    named: set[str] | None = None
-
-    def __init__(self, file: Any, protocol: int = PROTOCOL) -> None:
-        super().__init__(file, protocol)
-        self._namespaces: dict[int, dict[str, Any]] = {}
-        self._classes: dict[str, type] = {}
-
-    def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
-        if isinstance(value, type):
-            if value in _by_value.rebuilt:
-                return _by_value.own_class, (_by_value.rebuilt[value],)
-            is_own = value.__flags__ & _IS_HEAP_TYPE and not self._is_importable(value)
-            return self._class(value) if is_own else NotImplemented
-        if kind is types.FunctionType and not self._is_importable(value):
-            return self._function(value)
-        if kind is _CACHED_FUNCTION and not self._is_importable(value):
-            return _by_value.cached_function, (value.__wrapped__, value.cache_parameters())
-        if isinstance(value, types.ModuleType):
-            return importlib.import_module, (value.__name__,)
-        if id(value) in _SENTINELS:
-            return _by_value.look_up, ("dataclasses", _SENTINELS[id(value)])
-        return _UNPICKLABLE[kind](value) if kind in _UNPICKLABLE else NotImplemented
-
-    def _can_import(self, module: Any) -> bool:
-        if module in _MAIN or module in self.by_value or module not in sys.modules:
-            return False
-        if self.named is not None:
-            self.named.add(module)
-        return True
-
-    def _is_importable(self, value: Any) -> bool:
-        try:
-            return (
-                self._can_import(value.__module__)
-                and _by_value.look_up(value.__module__, value.__qualname__) is value
-            )
-        except AttributeError:
-            return False
-
-    def _function(self, function: types.FunctionType) -> Reduced:
-        code, home = function.__code__, function.__globals__
-        attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
-        attributes["__dict__"] = vars(function)
-        module = home.get("__name__", "")
-        if self._can_import(module) and vars(sys.modules[module]) is home:
-            namespace: Any = _Globals(module)
-            used = {}
-        else:
-            identity: Any = {
-                name: home[name] for name in ("__name__", "__package__", "__file__") if name in home
-            }
-            namespace = self._namespaces.setdefault(id(home), identity)
-            used = {name: home[name] for name in _globals_used(code) if name in home}
-        state = attributes, used, _submodules_used(code, list(used.values()))
-        # Version 2 has no references, so equal code gives equal bytes, and calls that carry it can batch.
-        arguments = marshal.dumps(code, 2), namespace, function.__closure__
-        return _by_value.make_function, arguments, state, None, None, _by_value.fill_function
-
-    def _class(self, cls: type) -> Reduced:
-        key = f"{'__main__' if cls.__module__ in _MAIN else cls.__module__}:{cls.__qualname__}"
-        while self._classes.setdefault(key, cls) is not cls:
-            key += "'"
-        _by_value.sent[key] = cls
-        body = {name: vars(cls)[name] for name in _CLASS_BODY if name in vars(cls)}
-        body["__qualname__"] = cls.__qualname__
-        rest = {
-            name: value
-            for name, value in vars(cls).items()
-            if name not in _MADE_WITH_A_CLASS and not isinstance(value, types.MemberDescriptorType)
-        }
-        if isinstance(cls, enum.EnumMeta):
-            members: Any = cls.__members__
-            body.update({name: member.value for name, member in members.items()})
-            rest = {
-                name: value
-                for name, value in rest.items()
-                if isinstance(value, _METHODS) and name != "__new__"
-            }
-        arguments = key, type(cls), cls.__name__, cls.__bases__, body
-        return _by_value.make_class, arguments, rest, None, None, _by_value.fill_class
+def _cell(cell: Any) -> Reduced:
+    try:
+        return cloudpickle._make_empty_cell, (), (cell.cell_contents,), None, None, _fill_cell
+    except ValueError:
+        return cloudpickle._make_empty_cell, ()
 
 
-class _Globals:
-    """Unpickles as the globals of a module."""
+def _fill_cell(cell: Any, contents: tuple[Any]) -> None:
+    (cell.cell_contents,) = contents
 
-    def __init__(self, module: str) -> None:
-        self.module = module
 
-    def __reduce__(self) -> Reduced:
-        return _by_value.module_globals, (self.module,)
+def _code(code: types.CodeType, file: str) -> types.CodeType:
+    """With its file's name again, for tracebacks."""
+    return code.replace(co_filename=file)

@@ -1,23 +1,18 @@
-"""What a program has in place of its model."""
+"""What a program has in place of its model, and of the objects in it."""
 
 from __future__ import annotations
 
 import collections
-import contextlib
-import hashlib
+import functools
+import importlib
+import operator
+import sys
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-from gpuslice import _snapshot
-from gpuslice._call import Call
-from gpuslice._channel import perform, perform_async
-from gpuslice._connection import Connection
-from gpuslice._errors import Error, UnknownModel
-from gpuslice._hold import Hold
-from gpuslice._tensors import import_torch, loaded_torch
-
-# The member that looks an attribute up. It gives whether that can be called, and otherwise its value.
-LOOK_UP = "?"
+from gpuslice import _containers, _scope
+from gpuslice._handle import PART, Handle, checked_timeout
+from gpuslice._tensors import import_torch, is_tensor, loaded_torch
 
 
 class IncompatibleKeys(NamedTuple):
@@ -25,157 +20,180 @@ class IncompatibleKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
-def checked_timeout(seconds: float | None) -> float | None:
-    if seconds is not None and not seconds > 0:
-        raise ValueError(f"the timeout is {seconds}; give seconds above 0, or None for no limit")
-    return seconds
+class Method:
+    """A method of a shared model, or of an object in it."""
 
+    _is_outside = True
+    _gpuslice: tuple[Handle, int, str]
 
-class Handle:
-    """What the proxies of a model and of its members have in common."""
+    def __init__(self, handle: Handle, number: int = 0, name: str = "") -> None:
+        object.__setattr__(self, "_gpuslice", (handle, number, name))
 
-    __slots__ = ("_hold", "key", "members", "timeout")
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls it in the engine. Tensors and arrays may be anywhere in the arguments and the results."""
+        handle, number, name = self._gpuslice
+        return handle.call(number, name, args, kwargs)
 
-    def __init__(self, key: int | str, timeout: float | None, hold: Hold | None) -> None:
-        self.key, self.timeout, self._hold = key, timeout, hold
-        self.members: set[str] = set()
-
-    def hold(self) -> Hold:
-        if self._hold is None:
-            self._hold = Hold.take(self.key, self.timeout)
-        return self._hold
-
-    def renew(self, error: UnknownModel) -> int:
-        """A sidecar that has restarted has the declared models again, under other numbers."""
-        if not self.hold().is_declared:
-            raise error
-        self._hold = None
-        return self.hold().id
-
-    def call(self, member: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = Call(member, args, kwargs)
-        try:
-            return perform((self._hold or self.hold()).id, call, self.timeout)
-        except UnknownModel as error:
-            return perform(self.renew(error), call, self.timeout)
-
-    async def call_async(self, member: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        call = Call(member, args, kwargs)
-        try:
-            return await perform_async(self.hold().id, call, self.timeout)
-        except UnknownModel as error:
-            return await perform_async(self.renew(error), call, self.timeout)
-
-    def change(self, slot: str, method: str, *args: Any) -> Any:
-        weights = method == "load_state_dict"
-        file, _ = _snapshot.save((method, args), with_torch=weights and loaded_torch() is not None)
-        with file, contextlib.closing(Connection(self.timeout)) as connection:
-            model = Hold.take(self.key, self.timeout).id
-            return connection.ask(self.timeout, file, op="change", model=model, slot=slot, weights=weights)
+    async def call_async(self, /, *args: Any, **kwargs: Any) -> Any:
+        """The same, for asyncio. Leave the arguments unchanged until it has returned."""
+        handle, number, name = self._gpuslice
+        return await handle.call_async(number, name, args, kwargs)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if self._hold is not None:
-            self._hold.lend()
-        return _arrive, (self.key, self.timeout)
+        return Method, self._gpuslice
+
+    def _gpuslice_refer(self, handle: Handle, is_kept: bool) -> Any:
+        return (PART, *self._gpuslice[1:]) if self._gpuslice[0].key == handle.key else None
 
 
-def _arrive(key: int | str, timeout: float | None) -> Handle:
-    handle = Handle(key, timeout, None)
-    # An error in unpickling would hang a pool. The first call raises it again.
-    with contextlib.suppress(Error):
-        handle.hold()
-    return handle
+def _operate(part: Method, operation: str, *args: Any) -> Any:
+    handle, number, _ = part._gpuslice
+    return handle.operate(number, operation, *args)
 
 
-class Member:
-    """A method or a submodule of a shared model."""
+def _forwarded(function: Any, operation: str = "?apply") -> Any:
+    return lambda self, *args: _operate(self, operation, function, *args)
 
-    __slots__ = ("_handle", "_path", "__weakref__")
-    _handle: Handle
-    _path: str
 
-    def __init__(self, handle: Handle, path: str = "") -> None:
-        object.__setattr__(self, "_handle", handle)
-        object.__setattr__(self, "_path", path)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Calls it in the engine. Tensors and arrays may be anywhere in the arguments and the results."""
-        return self._handle.call(self._path, args, kwargs)
-
-    async def call_async(self, *args: Any, **kwargs: Any) -> Any:
-        """The same, for asyncio. Leave the arguments unchanged until it has returned."""
-        return await self._handle.call_async(self._path, args, kwargs)
+class Part(Method):
+    """An object in a shared model. What is done to it is done in the engine."""
 
     def __getattr__(self, name: str) -> Any:
-        """A method or submodule to call in the engine, or a copy of any other attribute."""
-        if name.startswith("_"):
+        if name.startswith(("__", "_gpuslice")):
             raise AttributeError(f"the proxy of a shared model has no attribute {name!r}")
-        path = f"{self._path}.{name}".lstrip(".")
-        if path not in self._handle.members:
-            is_member, value = self._handle.call(LOOK_UP, (path,), {})
-            if not is_member:
-                return value
-            self._handle.members.add(path)
-        return Member(self._handle, path)
+        handle, number, _ = self._gpuslice
+        if (number, name) not in handle.methods:
+            found = handle.operate(number, "?attribute", name)
+            if found[0] == "value":
+                return found[1]
+            if found[0] == "absent":
+                raise AttributeError(found[1])
+            handle.methods.add((number, name))
+        return Method(handle, number, name)
 
-    def __setattr__(self, name: str, value: Any) -> NoReturn:
-        raise AttributeError(f"cannot set {name!r} on a shared model; set it before gpuslice.share")
+    def __setattr__(self, name: str, value: Any) -> None:
+        self._gpuslice[0].methods.discard((self._gpuslice[1], name))
+        _operate(self, "?!apply", setattr, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        self._gpuslice[0].methods.discard((self._gpuslice[1], name))
+        _operate(self, "?apply", delattr, name)
+
+    __len__ = _forwarded(len)
+    __contains__ = _forwarded(operator.contains)
+    __getitem__ = _forwarded(operator.getitem)
+    __delitem__ = _forwarded(operator.delitem)
+    __setitem__ = _forwarded(operator.setitem, "?!apply")
+
+    def __iter__(self) -> Iterator[Any]:
+        items: list[Any] = _operate(self, "?apply", list)
+        return iter(items)
+
+    def __deepcopy__(self, memo: object) -> Any:
+        """A plain copy, in this process."""
+        return _operate(self, "?copy")
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        # A proxy would mean nothing once the run has ended, so a file gets a copy.
+        if sys._getframe(1).f_globals.get("__name__") == "torch.serialization":
+            return operator.getitem, ((_operate(self, "?copy"),), 0)
+        return self.__reduce__()
+
+
+class Object(Part):
+    """One that is no module, such as a configuration."""
+
+    def __init__(self, handle: Handle, number: int, key: str) -> None:
+        super().__init__(handle, number)
+        object.__setattr__(self, "_gpuslice_class", key)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return _scope.of_this_process.find_class(self._gpuslice_class) or Object
+
+    __repr__ = _forwarded(repr)
+    __str__ = _forwarded(str)
+    __bool__ = _forwarded(bool)
+    __eq__ = _forwarded(operator.eq)
+    __hash__ = _forwarded(hash)
+
+    def __copy__(self) -> Any:
+        return _operate(self, "?copy")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self._handle, self._path)
-
-    def __deepcopy__(self, memo: object) -> NoReturn:
-        raise TypeError("a copy of this proxy would be the same model; copy the model before gpuslice.share")
+        return operator.getitem, ((_operate(self, "?copy"),), 0)
 
 
-class Model(Member):
-    """A model in the engine. It is callable and picklable, and works in any thread and after a fork."""
+class Model(Part):
+    """A model in the engine. It is callable and picklable, and works in any thread and after a fork.
 
-    __slots__ = ()
+    In a process that has imported PyTorch, the proxy of a module is a `torch.nn.Module` too.
+    """
 
     def __repr__(self) -> str:
-        return f"<gpuslice.Model {self._handle.key!r}>"
+        handle, number, _ = self._gpuslice
+        return f"<gpuslice.Model {handle.key!r}{f', part {number}' if number else ''}>"
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Model) and _identity(self) == _identity(other)
+
+    def __hash__(self) -> int:
+        return hash(_identity(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return proxy, (*self._gpuslice[:2], self._gpuslice_is_module)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._handle.call("", args, kwargs)
+        return self(*args, **kwargs)
 
     def with_timeout(self, seconds: float | None) -> Model:
         """The same model, with calls that raise `Timeout` after this long."""
-        return Model(Handle(self._handle.key, checked_timeout(seconds), self._handle.hold()))
+        handle, number, _ = self._gpuslice
+        other = Handle(handle.key, checked_timeout(seconds), handle.hold())
+        other.hooks = handle.hooks
+        return proxy(other, number, self._gpuslice_is_module)
 
-    def load_state_dict(self, weights: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
+    def load_state_dict(self, weights: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """Changes the weights for all holders, between two batches. If it raises, nothing has changed."""
         if not isinstance(weights, Mapping):
             raise TypeError(
                 f"load_state_dict takes a mapping of names to tensors, not {type(weights).__name__}"
             )
-        copy: Any = collections.OrderedDict(weights)
+        copy: Any = collections.OrderedDict(
+            (name, value.detach() if is_tensor(value) else value) for name, value in weights.items()
+        )
         copy._metadata = getattr(weights, "_metadata", None)
-        keys = hashlib.sha256(repr(sorted(copy)).encode()).hexdigest()
-        return IncompatibleKeys(*self._handle.change(keys, "load_state_dict", copy, strict))
+        return IncompatibleKeys(*_operate(self, "?!assign" if assign else "?load", copy, strict))
 
-    def named_parameters(self) -> Iterator[tuple[str, Any]]:
-        """Copies, each fetched when it is reached."""
-        for name in self._handle.call(LOOK_UP, (), {}):
-            yield name, self._handle.call(LOOK_UP, (name,), {})[1]
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
+        """Each is fetched when it is reached."""
+        handle, number, _ = self._gpuslice
+        for name, parameter in handle.operate(number, "?parameters", *args, **kwargs):
+            yield name, handle.operate(parameter, "?fetch")
 
-    def parameters(self) -> Iterator[Any]:
-        return (value for _, value in self.named_parameters())
+    def parameters(self, recurse: bool = True) -> Iterator[Any]:
+        return (value for _, value in self.named_parameters(recurse=recurse))
 
-    def train(self, mode: bool = True) -> Model:
+    def train(self, *args: Any, **kwargs: Any) -> Any:
         """Sets the mode for all holders."""
-        self._handle.change("mode", "train", bool(mode))
-        return self
+        handle, number, _ = self._gpuslice
+        result = handle.operate(number, "?mode", "train", *args, **kwargs)
+        return self if result is None else result
 
-    def eval(self) -> Model:
-        return self.train(False)
+    def eval(self, *args: Any, **kwargs: Any) -> Any:
+        handle, number, _ = self._gpuslice
+        result = handle.operate(number, "?mode", "eval", *args, **kwargs)
+        return self if result is None else result
 
     def to(self, *args: Any, **kwargs: Any) -> Model:
         """Converts the weights for all holders if a type is given. The device is the engine's to choose."""
         for value in (*args, *kwargs.values()):
             dtype = getattr(value, "dtype", value)
             if loaded_torch() is not None and isinstance(dtype, loaded_torch().dtype):
-                self._handle.change(str(dtype), "to", dtype)
+                _operate(self, "?convert", dtype)
         return self
 
     def half(self) -> Model:
@@ -199,3 +217,35 @@ class Model(Member):
         return self
 
     cpu = cuda = requires_grad_ = share_memory = zero_grad = _nothing_to_do
+
+
+def _identity(model: Model) -> tuple[int | str, int]:
+    return model._gpuslice[0].key, model._gpuslice[1]
+
+
+@functools.cache
+def _with_torch(name: str) -> Any:
+    return importlib.import_module(f"gpuslice.{name}")
+
+
+def proxy(handle: Handle, number: int, may_be_module: bool) -> Model:
+    is_module = may_be_module and loaded_torch() is not None
+    made: Model = (_with_torch("_module_proxy").ModuleProxy if is_module else Model)(handle, number)
+    object.__setattr__(made, "_gpuslice_is_module", may_be_module)
+    return made
+
+
+def _tensor(handle: Handle, elements: Any, *place: Any) -> Any:
+    if is_tensor(elements):
+        return _with_torch("_tensor_proxy").bind(handle, elements, *place)
+    return _read_only(handle, elements)
+
+
+def _read_only(handle: Handle, array: Any) -> Any:
+    array.flags.writeable = False
+    return array
+
+
+Handle.makers.update(
+    module=proxy, object=Object, container=_containers.bind, tensor=_tensor, array=_read_only
+)

@@ -1,67 +1,106 @@
-"""A model, or a change to one, as a file in memory. The sidecar keeps it, to load it again after a crash."""
+"""A model as it is at `share`, with the code, globals, variables and working folder that it has then."""
 
 from __future__ import annotations
 
-import contextlib
+import hashlib
+import io
 import os
+import pickle
 import sys
-import types
-from collections.abc import Iterable
 from typing import Any, BinaryIO
 
-from gpuslice._pickling import PROTOCOL, Pickler
-from gpuslice._segment import memory_file
-from gpuslice._tensors import loaded_torch
+import numpy as np
+
+from gpuslice import _archive, _reducers, _scope, _settings
+from gpuslice._errors import InvalidCall
+from gpuslice._ownership import MAIN
+from gpuslice._pickling import PROTOCOL, SnapshotPickler, can_pickle
+from gpuslice._reducers import Made
+from gpuslice._tensors import is_module, loaded_torch
 
 
-def save(value: Any, with_torch: bool, by_value: Iterable[str] = ()) -> tuple[BinaryIO, set[str]]:
-    """The file, and the modules that it names. PyTorch's format lets the executor choose the device."""
-    named: set[str] = set()
-    pickler = type("Pickler", (Pickler,), {"by_value": frozenset(by_value), "named": named})
-    with contextlib.ExitStack() as unfinished:
-        file = unfinished.enter_context(memory_file())
-        if not with_torch:
-            pickler(file).dump(value)
-        elif is_script(value):
-            loaded_torch().jit.save(value, file)
-        else:
-            loaded_torch().save(
-                value, file, types.SimpleNamespace(Pickler=pickler, __name__="pickle"), PROTOCOL
+class _Pickler(SnapshotPickler):
+    def __init__(self, file: Any, imported: set[tuple[str, str]], is_of_module: bool) -> None:
+        super().__init__(file, _scope.of_this_process, imported)
+        self._is_of_module = is_of_module
+        self.storages: dict[int, Any] = {}
+        self._numbers: dict[int, int] = {}
+        self._sets: dict[int, tuple[Any, Made]] = {}
+
+    def persistent_id(self, value: Any) -> Any:
+        if type(value) in (set, frozenset) and all(type(item) is str for item in value):
+            # Their order differs between processes, and equal models must have equal snapshots.
+            return self._sets.setdefault(id(value), (value, Made(type(value), (sorted(value),))))[1]
+        found = _archive.untyped(value)
+        if found is None:
+            return super().persistent_id(value)
+        storage, dtype = found
+        number = self._numbers.setdefault(storage._cdata, len(self._numbers))
+        self.storages[number] = storage
+        return _archive.STORAGE, number, dtype
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray and not value.flags.writeable:
+            return _read_only, (value.copy(),)
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and reduced[0] is _reducers.load_script:
+            return reduced[0], (*reduced[1], self._is_of_module)
+        return reduced
+
+
+def _read_only(array: Any) -> Any:
+    array.flags.writeable = False
+    return array
+
+
+def take(model: Any) -> tuple[BinaryIO, str]:
+    """The file, and a digest that only an equal snapshot has."""
+    imported: set[tuple[str, str]] = set()
+    while True:
+        pickled = io.BytesIO()
+        pickle.dump(_origin(model), pickled, PROTOCOL)
+        pickler = _Pickler(pickled, imported, is_module(model))
+        try:
+            pickler.dump(model)
+            settings = _settings.of_packages(pickler.packages)
+            uses_torch = any(
+                getattr(thing, "__module__", "").startswith("torch") for thing in pickler.packages
             )
-        file.flush()
-        unfinished.pop_all()
-    return file, named
+            if uses_torch or loaded_torch() in pickler.packages:
+                settings += _settings.of_torch()
+            pickler.dump(settings)
+            break
+        except (pickle.PickleError, TypeError, AttributeError, ValueError, RuntimeError) as error:
+            scope = pickler.scope
+            stuck = {place for place, value in pickler.globals.items() if not can_pickle(value, scope, True)}
+            of_main = sorted(name for module, name in stuck if module in MAIN)
+            if of_main or not stuck:
+                cause = f"it uses the global {of_main[0]}: {error}" if of_main else error
+                raise InvalidCall(
+                    f"the model cannot be pickled ({cause}); declare it with --model instead"
+                ) from error
+            imported |= stuck
+    if any(storage.device.type == "cpu" and storage.is_shared() for storage in _weights(model)):
+        raise InvalidCall(
+            "the model's weights are in shared memory, and the engine's copy would not follow the original; "
+            "leave out share_memory(), and update the proxy with load_state_dict"
+        )
+    digest = hashlib.sha256()
+    return _archive.write(pickled.getvalue(), pickler.storages, digest), digest.hexdigest()
 
 
-def is_script(value: object) -> bool:
-    return loaded_torch() is not None and isinstance(value, loaded_torch().jit.ScriptModule)
+def _weights(model: Any) -> list[Any]:
+    parameters = model.parameters() if is_module(model) else ()
+    return [each.untyped_storage() for each in parameters if type(each) is loaded_torch().nn.Parameter]
 
 
-def stamp(module: str) -> list[Any] | None:
-    """Tells one version of a user's own module from another. An installed package has none."""
-    # Not by `getattr`, on which some modules import others.
-    attributes = getattr(sys.modules.get(module), "__dict__", {})
-    path = attributes.get("__file__")
-    if not isinstance(path, str):
-        return None if module in sys.builtin_module_names or "__path__" in attributes else []
-    standard = os.path.dirname(os.__file__)
-    if (
-        "-packages" in path
-        or path.startswith(standard)
-        or module.partition(".")[0] in ("gpuslice", "torch", "numpy")
-    ):
-        return None
-    try:
-        found = os.stat(path)
-    except OSError:
-        return []
-    return [os.path.realpath(path), found.st_size, found.st_mtime_ns]
-
-
-def precision() -> list[bool] | None:
-    """PyTorch's switches that change a model's answers. None if they were set in a way that hides them."""
-    try:
-        backends = loaded_torch().backends
-        return [backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32]
-    except (AttributeError, RuntimeError):
-        return None
+def _origin(model: Any) -> dict[str, Any]:
+    """What the executor must know before it can read the rest."""
+    return {
+        "python": list(sys.version_info[:2]),
+        "path": [os.path.abspath(entry) for entry in sys.path],
+        "folder": os.getcwd(),
+        "variables": dict(sorted(os.environb.items())),
+        "is_module": is_module(model),
+        "on_card": is_module(model) and any(parameter.is_cuda for parameter in model.parameters()),
+    }

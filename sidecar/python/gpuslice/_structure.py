@@ -1,78 +1,112 @@
-"""Taking the tensors out of any value, and putting them back. What is left is a pickle: the structure."""
+"""Taking the tensors out of any value, and putting them back. What is left is a pickle: the structure.
+
+Where the structure has a reference, it has the number of a leaf, or a tuple that begins with a word.
+"""
 
 from __future__ import annotations
 
 import io
-import pickle
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
 from gpuslice._layout import Leaf
-from gpuslice._pickling import Pickler
-from gpuslice._tensors import describe, loaded_torch
+from gpuslice._pickling import Pickler, Unpickler
+from gpuslice._scope import Scope
+from gpuslice._tensors import describe, is_dense, is_tensor, loaded_torch, plain
 
-# A longer structure travels in the segment, as the last leaf.
-_LONGEST = 16 << 10
+# Gives the reference that stands for a value, or None to pickle it. `Resolve` is the way back.
+Refer = Callable[[Any], Any]
+Resolve = Callable[[Any], Any]
+
+_ATOMS = frozenset((type(None), bool, int, float, str, bytes, tuple))
+
+
+class Flat(NamedTuple):
+    """One bare tensor has no structure."""
+
+    structure: bytes
+    leaves: tuple[Leaf, ...]
+    values: Sequence[Any]
 
 
 def as_numpy(value: Any) -> Any:
     """An array of CuPy or JAX as numpy's, since unpickling it would cost the caller a context."""
-    torch = loaded_torch()
-    is_tensor = torch is not None and isinstance(value, torch.Tensor)
-    if is_tensor or isinstance(value, (np.ndarray, np.generic)) or not hasattr(type(value), "__dlpack__"):
+    if (
+        is_tensor(value)
+        or isinstance(value, (np.ndarray, np.generic))
+        or not hasattr(type(value), "__dlpack__")
+    ):
         return value
     return np.asarray(value.get() if hasattr(value, "get") else value)
 
 
-class _Flattener(Pickler):
-    leaves: list[Leaf]
-    values: list[Any]
+def as_leaf(value: Any) -> Any:
+    """Without the tensor subclasses that this package adds."""
+    return plain(value) if hasattr(type(value), "_is_transparent") else as_numpy(value)
 
-    def persistent_id(self, value: Any) -> int | None:
-        if not hasattr(type(value), "__dlpack__"):
+
+class Flattener(Pickler):
+    def __init__(self, scope: Scope, refer: Refer) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file, scope)
+        self._refer = refer
+        self._leaves: list[Leaf] = []
+        self._values: list[Any] = []
+        self._numbers: dict[int, int] = {}
+        # For each leaf, the object that the value held.
+        self.originals: list[Any] = []
+        # It met a tensor that can be no leaf, such as a sparse one.
+        self.has_other_tensors = False
+
+    def flatten(self, value: Any) -> Flat:
+        try:
+            self.dump(value)
+        finally:
+            del self._refer
+        return Flat(self._file.getvalue(), tuple(self._leaves), self._values)
+
+    def persistent_id(self, value: Any) -> Any:
+        if type(value) in _ATOMS:
             return None
-        value = as_numpy(value)
-        leaf = describe(value)
+        reference = self._numbers.get(id(value))
+        if reference is None:
+            reference = self._refer(value)
+        if reference is not None:
+            return reference
+        if not hasattr(type(value), "__dlpack__"):
+            return super().persistent_id(value)
+        elements = as_leaf(value)
+        leaf = describe(elements)
         if leaf is None:
             return None
-        self.leaves.append(leaf)
-        self.values.append(value)
-        return len(self.leaves) - 1
+        self._leaves.append(leaf)
+        self._values.append(elements)
+        self.originals.append(value)
+        return self._numbers.setdefault(id(value), len(self._numbers))
+
+    def reducer_override(self, value: Any) -> Any:
+        if is_tensor(value):
+            if is_dense(value):
+                return _subclassed, (plain(value), type(value), value.requires_grad), vars(value) or None
+            self.has_other_tensors = True
+        return super().reducer_override(value)
 
 
-class _Filler(pickle.Unpickler):
-    values: Sequence[Any]
-
-    def persistent_load(self, index: int) -> Any:
-        return self.values[index]
-
-
-def flatten(value: Any) -> tuple[bytes, list[Leaf], list[Any]]:
-    """The structure, the leaves and their tensors. One bare tensor has no structure."""
-    leaf = describe(value)
-    if leaf is not None:
-        return b"", [leaf], [value]
-    file = io.BytesIO()
-    flattener = _Flattener(file)
-    flattener.leaves, flattener.values = [], []
-    flattener.dump(value)
-    structure, leaves, values = file.getvalue(), flattener.leaves, flattener.values
-    if len(structure) <= _LONGEST:
-        return structure, leaves, values
-    return (
-        b"",
-        [*leaves, Leaf("pickle", "uint8", 1, (len(structure),))],
-        [*values, np.frombuffer(structure, np.uint8)],
-    )
+def _subclassed(elements: Any, cls: type, requires_grad: bool) -> Any:
+    torch = loaded_torch()
+    if not is_tensor(elements):
+        return elements
+    return torch.Tensor._make_subclass(cls, elements, requires_grad and issubclass(cls, torch.nn.Parameter))
 
 
-def unflatten(structure: bytes, leaves: Sequence[Leaf], values: Sequence[Any]) -> Any:
-    if not structure:
-        if leaves[-1].kind != "pickle":
-            return values[0]
-        structure = values[-1].tobytes()
-    filler = _Filler(io.BytesIO(structure))
-    filler.values = values
-    return filler.load()
+class Filler(Unpickler):
+    def __init__(self, structure: bytes, values: Sequence[Any], scope: Scope, resolve: Resolve) -> None:
+        super().__init__(io.BytesIO(structure), scope)
+        self._values, self._resolve = values, resolve
+
+    def persistent_load(self, reference: Any) -> Any:
+        if type(reference) is int:
+            return self._values[reference]
+        return self._resolve(reference) if type(reference) is tuple else super().persistent_load(reference)

@@ -12,14 +12,24 @@ import numpy as np
 from gpuslice._layout import NUMPY_TYPES, Array, Leaf
 
 _NAMES: dict[Any, str] = {dtype: name for name, dtype in NUMPY_TYPES.items()}
+_torch: Any = None
 
 
 def loaded_torch() -> Any:
-    return sys.modules.get("torch")
+    """None too while another thread is still importing it."""
+    torch = None if _torch else sys.modules.get("torch")
+    if torch is not None and not getattr(torch.__spec__, "_initializing", False):
+        note_torch(torch)
+    return _torch
+
+
+def note_torch(torch: Any) -> None:
+    global _torch
+    _torch = torch
 
 
 def import_torch() -> Any:
-    return sys.modules.get("torch") or importlib.import_module("torch")
+    return loaded_torch() or importlib.import_module("torch")
 
 
 @functools.cache
@@ -29,7 +39,33 @@ def best_device() -> str:
 
 def is_module(value: object) -> bool:
     torch = loaded_torch()
-    return torch is not None and isinstance(value, torch.nn.Module)
+    return torch is not None and issubclass(type(value), torch.nn.Module)
+
+
+def is_tensor(value: object) -> bool:
+    torch = _torch or loaded_torch()
+    return torch is not None and issubclass(type(value), torch.Tensor)
+
+
+def is_dense(tensor: Any) -> bool:
+    """Whether it is all in one storage of its own, which holds plain numbers."""
+    torch = loaded_torch()
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return False
+    return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+
+
+def plain(tensor: Any) -> Any:
+    """The same elements, in a tensor of no subclass."""
+    torch = loaded_torch()
+    with torch._C.DisableTorchFunctionSubclass():
+        return torch.Tensor.as_subclass(tensor.detach(), torch.Tensor)
+
+
+def bytes_of(storage: Any) -> Any:
+    """A whole storage as one tensor."""
+    torch = loaded_torch()
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def describe(value: Any) -> Leaf | None:
@@ -37,10 +73,8 @@ def describe(value: Any) -> Leaf | None:
     if type(value) is np.ndarray or type(value) is np.memmap:
         name = _NAMES.get(value.dtype)
         return None if name is None else Leaf("array", name, value.itemsize, value.shape)
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(value, torch.Tensor):
-        return None
-    if value.layout is not torch.strided or value.is_quantized or value.is_nested:
+    torch = _torch or loaded_torch()
+    if torch is None or type(value) is not torch.Tensor or not is_dense(value):
         return None
     name = _NAMES.get(value.dtype) or _NAMES.setdefault(value.dtype, str(value.dtype).removeprefix("torch."))
     return Leaf("tensor", name, value.element_size(), tuple(value.shape))
@@ -49,7 +83,7 @@ def describe(value: Any) -> Leaf | None:
 def to_array(value: Any, leaf: Leaf) -> Array:
     """The elements in host memory, with no copy if they are there."""
     array: Array = value
-    if leaf.kind == "tensor":
+    if not isinstance(value, np.ndarray):
         if leaf.dtype not in NUMPY_TYPES:
             value = value.detach().view(getattr(import_torch(), leaf.numpy_type.name))
         try:

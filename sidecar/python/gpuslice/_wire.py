@@ -8,17 +8,17 @@ import socket
 import struct
 from typing import Any
 
-VERSION = 1
+VERSION = 2
 MAX_FRAME = 96 << 10
-CONTROL, CALL, REPLY, FAILED, BATCH, DONE, ATTACH, DETACH = range(8)
-ROOM, SPIN = 1, 2
+CONTROL, CALL, REPLY, FAILED, BATCH, DONE, ATTACH, DETACH, ASK, ANSWER, AGAIN = range(11)
+ROOM, SPIN, RAISED, NESTED, RESTORES = 1, 2, 4, 8, 16
 # How long to spin for a frame that is about to come, in seconds.
 SPIN_TIME = 0.0004
 
 # Version, kind, flags, count of entries, number.
 HEAD = struct.Struct("<BBHIQ")
-# Caller, size, rows, length.
-ENTRY = struct.Struct("<QQII")
+# Caller, share, size, rows, length.
+ENTRY = struct.Struct("<QQQII")
 
 
 def control(**message: Any) -> bytes:

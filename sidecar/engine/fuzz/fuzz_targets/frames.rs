@@ -12,5 +12,5 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let (mut template, _) = Layout::parse(&shape.key).unwrap();
     template.fill(shape.rows, shape.length);
     assert_eq!(template.offsets().unwrap().pop(), Some(shape.size));
-    assert!(shape.size <= MAX_BYTES);
+    assert!(template.whole || shape.size <= MAX_BYTES);
 });

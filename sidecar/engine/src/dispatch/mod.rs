@@ -1,12 +1,13 @@
 //! All of the engine's decisions, with no I/O: frames go in, and [`Effect`]s come out.
 //!
-//! `calls` follows a call from admission to its reply, `models` a model from loading to release, and
-//! `supervision` the executor's life.
+//! `calls` follows a call from admission to its reply, `models` a model from loading to release, `shares`
+//! who holds it, and `supervision` the executor's life.
 
 mod calls;
-mod changes;
 mod model;
 mod models;
+mod shares;
+mod state;
 mod supervision;
 #[cfg(test)]
 mod tests;
@@ -19,31 +20,36 @@ use std::time::Instant;
 
 use serde::Serialize;
 
-use self::changes::Pending;
 use self::model::Model;
+use self::shares::Share;
+use self::supervision::Spoiled;
 use crate::frame::{Frame, Kind};
-use crate::messages::{Caller, Code, Failure, ModelId, Order, Python, Report, Request, json_frame};
+use crate::messages::{Caller, Code, Failure, ModelId, Python, Request, ShareId, json_frame};
 use crate::metrics::Metrics;
-use crate::queue::{Call, Queue};
+use crate::queue::Call;
 use crate::status::Status;
 
 pub enum Effect {
     ToCaller(Caller, Vec<u8>),
     Status(Caller, Status),
-    ToExecutor(Vec<u8>, Option<Arc<File>>),
+    /// Have the executor start a thread for this model, with a link of its own.
+    OpenModel(ModelId),
+    ToModel(ModelId, Vec<u8>, Option<Arc<File>>),
+    /// Close the link, at which the executor releases the model.
+    CloseModel(ModelId),
     StartExecutor(PathBuf),
-    /// End it, and then call `executor_ended`.
+    /// End it, pass on what it had still said, and then call `executor_ended`.
     EndExecutor,
-    /// Note, where a later sidecar finds it, that this declared model no longer has its own weights.
-    NoteNewWeights(String),
+    /// Note, where a later sidecar finds it, whether this declared model may differ from what its function builds.
+    MarkChanged(String, bool),
 }
 
 #[derive(Default)]
 struct Connection {
     segment: Option<Arc<File>>,
-    /// The executor has the segment.
-    attached: bool,
-    holds: Option<ModelId>,
+    /// The models whose threads have the segment.
+    attached: Vec<ModelId>,
+    holds: Option<ShareId>,
     /// It has a call in the queue or in flight.
     calling: bool,
     /// When it closed. It is kept until its call in flight has ended.
@@ -53,7 +59,7 @@ struct Connection {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Executor {
     Stopped,
-    Running { has_room: bool },
+    Running,
     Ending,
 }
 
@@ -69,17 +75,20 @@ pub struct Dispatcher {
     connections: HashMap<Caller, Connection>,
     models: BTreeMap<ModelId, Model>,
     last_model: ModelId,
-    queue: Queue,
-    in_flight: HashMap<Caller, Call>,
-    changes: VecDeque<Pending>,
+    shares: BTreeMap<ShareId, Share>,
+    last_share: ShareId,
+    /// Some share may have no holder.
+    has_unheld: bool,
+    in_flight: HashMap<Caller, (ModelId, Call)>,
     executor: Executor,
+    spoiled: Option<Spoiled>,
     python: Option<Python>,
     metrics: Metrics,
 }
 
 impl Dispatcher {
-    /// Models are numbered from `base`, so that the numbers of an earlier sidecar's name nothing here.
-    pub fn new(enabled: bool, may_spin: bool, base: ModelId, metrics: Metrics, now: Instant) -> Self {
+    /// Shares are numbered from `base`, so that the numbers of an earlier sidecar's name nothing here.
+    pub fn new(enabled: bool, may_spin: bool, base: ShareId, metrics: Metrics, now: Instant) -> Self {
         Self {
             effects: VecDeque::new(),
             is_quick: false,
@@ -89,10 +98,12 @@ impl Dispatcher {
             draining: false,
             connections: HashMap::new(),
             models: BTreeMap::new(),
-            last_model: base,
-            queue: Queue::default(),
+            last_model: 0,
+            shares: BTreeMap::new(),
+            last_share: base,
+            has_unheld: false,
             in_flight: HashMap::new(),
-            changes: VecDeque::new(),
+            spoiled: None,
             executor: Executor::Stopped,
             python: None,
             metrics,
@@ -106,9 +117,7 @@ impl Dispatcher {
     /// Acts on all that has been heard. Calls that were heard together can share a batch.
     pub fn advance(&mut self) {
         self.advance_models();
-        self.advance_changes();
         self.advance_calls();
-        self.watch_executor();
     }
 
     /// Whether the passing of time alone can change anything.
@@ -122,7 +131,7 @@ impl Dispatcher {
     }
 
     pub fn is_drained(&self) -> bool {
-        self.queue.is_empty() && self.in_flight.is_empty() && self.changes.is_empty()
+        self.in_flight.is_empty() && self.models.values().all(|model| model.queue.is_empty())
     }
 
     pub fn hear_caller(&mut self, caller: Caller, message: &[u8], file: Option<File>) {
@@ -131,6 +140,10 @@ impl Dispatcher {
             match frame.kind {
                 Kind::Call => self.admit(caller, &frame, file),
                 Kind::Control => self.serve(caller, frame.tail, file),
+                Kind::Answer => {
+                    self.pass_answer(caller, frame.tail);
+                    Ok(())
+                }
                 other => {
                     Err(Code::Invalid.with(format!("a caller cannot send a frame of the kind {other:?}")))
                 }
@@ -144,38 +157,41 @@ impl Dispatcher {
     pub fn caller_left(&mut self, caller: Caller) {
         let Some(connection) = self.connections.get_mut(&caller) else { return };
         connection.closed = Some(self.now);
-        if let Some(model) = connection.holds.take().and_then(|id| self.models.get_mut(&id)) {
-            model.holders -= 1;
-        }
-        if connection.calling {
-            self.take_queued(|call| call.entry.caller == caller);
+        let is_calling = connection.calling;
+        connection.holds.take().into_iter().for_each(|share| self.let_go(share));
+        if is_calling {
+            self.models
+                .values_mut()
+                .for_each(|model| _ = model.take_queued(|call| call.entry.caller == caller));
+            self.pass_answer(caller, &[]);
         }
         self.forget_if_gone(caller);
     }
 
     /// A frame that makes no sense ends the executor, as what it has answered is then unknown.
-    pub fn hear_executor(&mut self, message: &[u8]) {
-        let Executor::Running { .. } = self.executor else { return };
-        let heard = Frame::parse(message).ok().and_then(|frame| match frame.kind {
-            Kind::Done => {
-                self.done(&frame);
-                Some(())
-            }
-            Kind::Failed => {
-                serde_json::from_slice(frame.tail).ok().map(|failure| self.failed(&frame, &failure))
-            }
-            Kind::Control => serde_json::from_slice(frame.tail).ok().map(|report| self.note(report)),
-            _ => None,
-        });
-        if heard.is_none() {
+    pub fn hear_model(&mut self, id: ModelId, message: &[u8], file: Option<File>) {
+        if self.follow_model(id, message, file).is_none() {
             self.end_executor();
         }
     }
 
+    fn follow_model(&mut self, id: ModelId, message: &[u8], file: Option<File>) -> Option<()> {
+        let frame = Frame::parse(message).ok()?;
+        match frame.kind {
+            Kind::Done => self.done(id, &frame),
+            Kind::Failed => self.failed(id, &frame, &serde_json::from_slice(frame.tail).ok()?),
+            Kind::Again => self.again(&frame),
+            Kind::Ask => self.ask(id, &frame),
+            Kind::Control => self.note(id, serde_json::from_slice(frame.tail).ok()?, file),
+            Kind::Call | Kind::Reply | Kind::Batch | Kind::Attach | Kind::Detach | Kind::Answer => {
+                return None;
+            }
+        }
+        Some(())
+    }
+
     fn serve(&mut self, caller: Caller, json: &[u8], file: Option<File>) -> Result<(), Failure> {
         let request = serde_json::from_slice(json).map_err(|error| Code::Invalid.with(error))?;
-        let file =
-            || file.map(Arc::new).ok_or_else(|| Code::Invalid.with("the request came with no shared memory"));
         if !matches!(request, Request::Status | Request::Lend) {
             self.check_open()?;
         }
@@ -184,26 +200,13 @@ impl Dispatcher {
             Request::Lend => self.lend(caller),
             Request::Find { name } => self.find(caller, &name)?,
             Request::Hold { id, name, python } => self.hold(caller, id, &name, python)?,
-            Request::Share { name, class, options, python, origin } => {
-                let source = model::Source::Snapshot { file: file()?, path: python.path.clone(), origin };
-                self.python.get_or_insert(python);
-                self.share(caller, name, &class, options, source)?;
+            Request::Share(sharing) => {
+                let file =
+                    file.ok_or_else(|| Code::Invalid.with("the request came with no shared memory"))?;
+                self.share(caller, sharing, file)?;
             }
-            Request::Change { model, slot, weights } => self.change(caller, model, slot, weights, file()?)?,
         }
         Ok(())
-    }
-
-    fn note(&mut self, report: Report) {
-        match report {
-            Report::Loaded { model, failure: None } => self.loaded(model),
-            Report::Loaded { model, failure: Some(failure) } => self.load_failed(model, &failure, true),
-            Report::Changed { result, failure } => self.changed(failure.map_or(Ok(result), Err)),
-            Report::Facts { model, facts } => {
-                _ = self.models.get_mut(&model).map(|model| model.facts = facts)
-            }
-            Report::Spoiled { failure } => self.spoiled(&failure),
-        }
     }
 
     fn check_open(&self) -> Result<(), Failure> {
@@ -217,13 +220,14 @@ impl Dispatcher {
     }
 
     fn status(&self) -> Status {
+        let holders = |id| self.shares_of(id).map(|(_, share)| share.holders).sum();
         Status {
             enabled: self.enabled,
             executor: if self.executor == Executor::Stopped { "stopped" } else { "running" }.into(),
             python: self.python.as_ref().map(|python| python.executable.clone()),
             restarts: self.metrics.restarts.get(),
             callers: self.connections.len() - 1,
-            models: self.models.values().map(Model::status).collect(),
+            models: self.models.iter().map(|(id, model)| model.status(holders(*id))).collect(),
         }
     }
 
@@ -233,9 +237,5 @@ impl Dispatcher {
 
     fn fail(&mut self, caller: Caller, failure: &Failure) {
         self.effects.push_back(Effect::ToCaller(caller, json_frame(Kind::Failed, failure)));
-    }
-
-    fn order(&mut self, order: &Order, file: Option<Arc<File>>) {
-        self.effects.push_back(Effect::ToExecutor(json_frame(Kind::Control, order), file));
     }
 }

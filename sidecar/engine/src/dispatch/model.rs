@@ -1,38 +1,40 @@
-//! What the engine keeps of one model: enough to load it again in a new executor.
+//! What the engine keeps of one model: its calls, and enough to load it again in a new executor.
 
 use std::fs::File;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gpuslice_api::ModelOptions;
-use serde_json::Value;
 
-use super::changes::Change;
-use crate::messages::{Caller, Code, Failure, Held, ModelId};
+use super::state::Changes;
+use crate::messages::{Code, Facts, Failure};
 use crate::metrics::Series;
-use crate::status::{Facts, ModelStatus};
+use crate::queue::{Call, Queue};
+use crate::status::ModelStatus;
 
 /// A failed load is tried again after this long, and twice as long each time up to the most.
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LONGEST_RETRY: Duration = Duration::from_secs(15);
+/// A suspect whose load hangs keeps the other suspects waiting only this long.
+const LONGEST_TRIAL: Duration = Duration::from_secs(30);
 
+#[derive(Clone)]
 pub enum Source {
     Function(String),
-    /// With the `sys.path` of the process that shared it, and what else the executor needs to know of that.
-    Snapshot {
-        file: Arc<File>,
-        path: Vec<String>,
-        origin: Value,
-    },
+    Snapshot { file: Arc<File>, digest: String },
 }
 
 pub enum State {
     /// Nobody has asked for it yet.
     Unloaded,
-    /// It is loaded when the executor has no other load to finish.
+    /// It is loaded as soon as there is an executor.
     Wanted,
-    Loading,
-    Ready,
+    Loading {
+        since: Instant,
+    },
+    Ready {
+        has_room: bool,
+    },
     /// It is loaded again for a request that comes after `retry`, or even with none if `by_itself`.
     Failed {
         failure: Failure,
@@ -43,39 +45,38 @@ pub enum State {
 
 pub struct Model {
     pub name: String,
-    /// Whether its name was chosen, so that others may ask for it by that.
-    pub is_public: bool,
+    /// The name that was chosen for it. Others may ask for it by that, for as long as it has it.
+    pub chosen_name: Option<String>,
     pub source: Source,
     pub options: ModelOptions,
     pub state: State,
-    /// The caller that waits for its first load.
-    pub sharer: Option<Caller>,
-    pub holders: usize,
-    /// Until then, a holder may be on its way in a pickle.
-    pub lent_until: Option<Instant>,
-    /// The changes that still matter, oldest first.
-    pub changes: Vec<Change>,
-    /// An earlier sidecar held weights for it, so those of its function are stale.
-    pub lost_weights: bool,
+    pub queue: Queue,
+    pub changes: Changes,
     pub failed_loads: u32,
+    /// An executor has ended while it was loading this, and doing other things too.
+    pub is_suspect: bool,
     pub facts: Facts,
     pub series: Series,
 }
 
 impl Model {
-    pub fn new(name: String, source: Source, options: ModelOptions, series: Series) -> Self {
+    pub fn new(
+        name: String,
+        chosen_name: Option<String>,
+        source: Source,
+        options: ModelOptions,
+        series: Series,
+    ) -> Self {
         Self {
             name,
-            is_public: true,
+            chosen_name,
             source,
             options,
-            state: State::Unloaded,
-            sharer: None,
-            holders: 0,
-            lent_until: None,
-            changes: Vec::new(),
-            lost_weights: false,
+            state: State::Wanted,
+            queue: Queue::default(),
+            changes: Changes::default(),
             failed_loads: 0,
+            is_suspect: false,
             facts: Facts::default(),
             series,
         }
@@ -83,6 +84,19 @@ impl Model {
 
     pub fn is_declared(&self) -> bool {
         matches!(self.source, Source::Function(_))
+    }
+
+    pub fn is_public(&self) -> bool {
+        self.chosen_name.as_ref() == Some(&self.name)
+    }
+
+    pub fn is_loaded(&self) -> bool {
+        matches!(self.state, State::Ready { .. })
+    }
+
+    /// Whether other suspects wait for its load, so that a second crash is known to be its own.
+    pub fn is_on_trial(&self, now: Instant) -> bool {
+        self.is_suspect && matches!(self.state, State::Loading { since } if now - since < LONGEST_TRIAL)
     }
 
     pub fn has_a_timer(&self) -> bool {
@@ -94,25 +108,47 @@ impl Model {
         match &self.state {
             State::Failed { failure, retry, .. } if now < *retry => return Err(failure.clone()),
             State::Unloaded | State::Failed { .. } => self.state = State::Wanted,
-            _ => {}
+            State::Wanted | State::Loading { .. } | State::Ready { .. } => {}
         }
         Ok(())
     }
 
+    /// Why it takes no calls but those that load weights.
+    pub fn loss(&self) -> Option<Failure> {
+        let (name, cause) = (&self.name, self.changes.lost_to?);
+        Some(Code::Unavailable.with(format!(
+            "the changes that calls had made to {name} were lost when {cause}; call load_state_dict again, or share it again"
+        )))
+    }
+
     /// Whether it takes one more call.
-    pub fn admit(&mut self, now: Instant) -> Result<(), Failure> {
+    pub fn admit(&mut self, restores: bool, now: Instant) -> Result<(), Failure> {
         let (name, limit) = (&self.name, self.options.max_queue);
-        if self.lost_weights {
-            return Err(Code::Unavailable.with(format!(
-                "the weights that were loaded into {name} were lost when the sidecar restarted; call load_state_dict again"
-            )));
-        }
-        if self.series.queued.get() >= limit.into() {
+        if self.queue.len() >= limit as usize {
             return Err(Code::Full.with(format!(
                 "the queue of {name} is full, with {limit} calls; try again, or raise max-queue"
             )));
         }
-        self.want(now)
+        self.prepare(restores, now)
+    }
+
+    /// Has it loaded for a call, unless that call could not run.
+    pub fn prepare(&mut self, restores: bool, now: Instant) -> Result<(), Failure> {
+        match self.loss() {
+            Some(loss) if !restores => Err(loss),
+            _ => self.want(now),
+        }
+    }
+
+    /// Every change to the queue goes through here, so that the gauge follows it.
+    pub fn with_queue<T>(&mut self, change: impl FnOnce(&mut Queue) -> T) -> T {
+        let result = change(&mut self.queue);
+        self.series.queued.set(self.queue.len() as i64);
+        result
+    }
+
+    pub fn take_queued(&mut self, unwanted: impl FnMut(&Call) -> bool) -> Vec<Call> {
+        self.with_queue(|queue| queue.take_if(unwanted))
     }
 
     pub fn fail(&mut self, failure: Failure, now: Instant, by_itself: bool) {
@@ -121,32 +157,22 @@ impl Model {
         self.state = State::Failed { failure, retry: now + pause, by_itself };
     }
 
-    pub fn held(&self, id: ModelId) -> Held {
-        let ready = matches!(self.state, State::Ready) && !self.lost_weights;
-        Held {
-            id,
-            name: self.name.clone(),
-            declared: self.is_declared(),
-            ready,
-            options: self.options.clone(),
-        }
-    }
-
-    pub fn status(&self) -> ModelStatus {
-        let (state, facts) = match &self.state {
+    pub fn status(&self, holders: usize) -> ModelStatus {
+        let (state, mut facts) = match &self.state {
             State::Unloaded => ("unloaded", Facts::default()),
-            State::Wanted | State::Loading => ("loading", Facts::default()),
-            State::Ready => ("ready", self.facts.clone()),
+            State::Wanted | State::Loading { .. } => ("loading", Facts::default()),
+            State::Ready { .. } => ("ready", self.facts.clone()),
             State::Failed { failure, .. } => {
                 let cause = failure.message.lines().next().unwrap_or_default();
                 ("failed", Facts { notes: vec![format!("did not load: {cause}")], ..Facts::default() })
             }
         };
+        facts.notes.extend(self.loss().map(|loss| format!("takes no calls: {}", loss.message)));
         ModelStatus {
             name: self.name.clone(),
             state: state.into(),
-            holders: self.holders,
-            queued: self.series.queued.get() as usize,
+            holders,
+            queued: self.queue.len(),
             requests: self.series.ok.get(),
             batches: self.series.batch_size.get_sample_count(),
             facts,

@@ -1,160 +1,147 @@
 //! A model, from loading to release.
 
-use std::time::Duration;
+use std::fs::File;
 
-use gpuslice_api::{DeclaredModel, MAX_MODELS, ModelOptions, check_model_name};
-use serde_json::Value;
+use gpuslice_api::ModelOptions;
 
 use super::model::{Model, Source, State};
-use super::{Dispatcher, Effect, Executor};
+use super::state::Changes;
+use super::{Dispatcher, Effect};
 use crate::frame::Kind;
-use crate::messages::{Caller, Code, Failure, ModelId, Order, Python, json_frame};
-
-/// How long a model outlives its last holder after a proxy was pickled.
-const LOAN: Duration = Duration::from_secs(30);
+use crate::messages::{Failure, ModelId, Order, Report, ShareId, json_frame};
 
 impl Dispatcher {
-    /// With `eager` it is loaded now, and otherwise at its first use.
-    pub fn declare(&mut self, declared: DeclaredModel, eager: bool, lost_weights: bool) {
-        let DeclaredModel { name, function, options } = declared;
-        let model = self.add(name, Source::Function(function), options);
-        model.lost_weights = lost_weights;
-        model.state = if eager { State::Wanted } else { State::Unloaded };
-    }
-
-    fn add(&mut self, name: String, source: Source, options: ModelOptions) -> &mut Model {
-        self.last_model += 1;
-        let series = self.metrics.add(&name);
-        self.models.entry(self.last_model).or_insert(Model::new(name, source, options, series))
-    }
-
-    pub(super) fn share(
+    /// It is called `stem`, with a number after it if that is taken.
+    pub(super) fn add_model(
         &mut self,
-        caller: Caller,
-        name: Option<String>,
-        class: &str,
-        options: ModelOptions,
+        stem: &str,
+        chosen_name: Option<String>,
         source: Source,
-    ) -> Result<(), Failure> {
-        let stem = name.as_deref().unwrap_or(class);
-        options
-            .check()
-            .and_then(|()| check_model_name(stem))
-            .map_err(|problem| Code::Invalid.with(problem))?;
-        self.release_the_unheld();
-        if self.models.len() >= MAX_MODELS {
-            return Err(Code::Full
-                .with(format!("the engine has {MAX_MODELS} models, its limit; drop a proxy of one")));
+        options: ModelOptions,
+    ) -> (ModelId, &mut Model) {
+        self.last_model += 1;
+        let name = self.free_name(stem);
+        let series = self.metrics.add(&name);
+        let model = Model::new(name, chosen_name, source, options, series);
+        (self.last_model, self.models.entry(self.last_model).or_insert(model))
+    }
+
+    pub(super) fn remove_model(&mut self, id: ModelId) {
+        let Some(model) = self.models.remove(&id) else { return };
+        self.metrics.remove(&model.name);
+        self.effects.push_back(Effect::CloseModel(id));
+    }
+
+    /// Gives a model the name that was chosen for it. The model that had it stays, under another.
+    pub(super) fn claim_name(&mut self, id: ModelId) {
+        let wanting = self.models.get(&id).filter(|model| !model.is_public());
+        let Some(name) = wanting.and_then(|model| model.chosen_name.clone()) else { return };
+        if let Some((&other, _)) = self.models.iter().find(|(_, model)| model.name == name) {
+            self.rename(other, self.free_name(&name));
         }
-        let is_taken = |name: &str| self.models.values().any(|model| model.name == name);
-        if name.as_deref().is_some_and(is_taken) {
-            return Err(Code::Invalid.with(format!("the engine already has a model named {stem}")));
-        }
+        self.rename(id, name);
+    }
+
+    fn free_name(&self, stem: &str) -> String {
         let mut names = [stem.into()].into_iter().chain((2..).map(|number| format!("{stem}-{number}")));
-        let model = self.add(names.find(|name| !is_taken(name)).unwrap_or_default(), source, options);
-        (model.is_public, model.sharer, model.state) = (name.is_some(), Some(caller), State::Wanted);
-        self.take_hold(caller, self.last_model)
+        names.find(|name| self.models.values().all(|model| model.name != *name)).unwrap_or_default()
     }
 
-    pub(super) fn hold(
-        &mut self,
-        caller: Caller,
-        id: Option<ModelId>,
-        name: &str,
-        python: Python,
-    ) -> Result<(), Failure> {
-        let id = id.map_or_else(|| self.named(name), Ok)?;
-        self.take_hold(caller, id)?;
-        self.python.get_or_insert(python);
-        self.describe(caller, id)
+    fn rename(&mut self, id: ModelId, name: String) {
+        let Some(model) = self.models.get_mut(&id) else { return };
+        self.metrics.remove(&model.name);
+        (model.series, model.name) = (self.metrics.add(&name), name);
+        model.with_queue(|_| ());
     }
 
-    pub(super) fn find(&mut self, caller: Caller, name: &str) -> Result<(), Failure> {
-        self.describe(caller, self.named(name)?)
-    }
-
-    pub(super) fn lend(&mut self, caller: Caller) {
-        let held =
-            self.connections.get(&caller).and_then(|connection| self.models.get_mut(&connection.holds?));
-        if let Some(model) = held {
-            model.lent_until = Some(self.now + LOAN);
-        }
-    }
-
-    pub(super) fn model(&mut self, id: ModelId) -> Result<&mut Model, Failure> {
-        self.models.get_mut(&id).ok_or_else(|| {
-            Code::Unknown.with("the model has left the engine: its last holder went, or the sidecar restarted; share it again")
-        })
-    }
-
-    fn named(&self, name: &str) -> Result<ModelId, Failure> {
-        let public = || self.models.iter().filter(|(_, model)| model.is_public);
-        public().find(|(_, model)| model.name == name).map(|(id, _)| *id).ok_or_else(|| {
-            let known: Vec<&str> = public().map(|(_, model)| model.name.as_str()).collect();
-            let known = if known.is_empty() {
-                "none; declare it in `models` or with --model".into()
-            } else {
-                known.join(", ")
-            };
-            Code::Unknown.with(format!("there is no model named {name:.100?}; the engine has {known}"))
-        })
-    }
-
-    fn take_hold(&mut self, caller: Caller, id: ModelId) -> Result<(), Failure> {
-        self.model(id)?.holders += 1;
-        if let Some(earlier) = self.connections.entry(caller).or_default().holds.replace(id) {
-            self.models.entry(earlier).and_modify(|model| model.holders -= 1);
-        }
-        Ok(())
-    }
-
-    fn describe(&mut self, caller: Caller, id: ModelId) -> Result<(), Failure> {
-        let held = self.model(id)?.held(id);
-        self.answer(caller, &held);
-        Ok(())
-    }
-
-    /// Begins the next load. They go one at a time, so that a crash during one is known to be its own.
+    /// Begins every load that is wanted, though of suspects one at a time. The executor decides which go first.
     pub(super) fn advance_models(&mut self) {
         self.release_the_unheld();
-        for model in self
-            .models
-            .values_mut()
-            .filter(|model| matches!(model.state, State::Failed { by_itself: true, .. }))
-        {
-            let _ = model.want(self.now);
+        let mut wanted = Vec::new();
+        for (id, model) in &mut self.models {
+            if let State::Failed { by_itself: true, .. } = model.state {
+                let _ = model.want(self.now);
+            }
+            wanted.extend(matches!(model.state, State::Wanted).then_some(*id));
         }
-        let in_state =
-            |wanted: fn(&State) -> bool| self.models.iter().find(|(_, model)| wanted(&model.state));
-        let loading = in_state(|state| matches!(state, State::Loading));
-        let (None, Some((&id, _))) = (loading, in_state(|state| matches!(state, State::Wanted))) else {
-            return;
-        };
-        if !self.start_executor() {
-            return;
+        if !wanted.is_empty() && self.start_executor() {
+            wanted.into_iter().for_each(|id| self.load(id));
         }
-        let Some(model) = self.models.get_mut(&id) else { return };
-        model.state = State::Loading;
-        let first_callers = self.python.as_ref().map_or(&[][..], |python| &python.path);
-        let (function, file, path, origin) = match &model.source {
-            Source::Function(function) => (Some(function.as_str()), None, first_callers, &Value::Null),
-            Source::Snapshot { file, path, origin } => (None, Some(file.clone()), &path[..], origin),
-        };
-        let load =
-            Order::Load { model: id, name: &model.name, function, options: &model.options, path, origin };
-        self.effects.push_back(Effect::ToExecutor(json_frame(Kind::Control, &load), file));
     }
 
-    pub(super) fn loaded(&mut self, id: ModelId) {
+    fn load(&mut self, id: ModelId) {
+        let is_trying = self.models.values().any(|model| model.is_on_trial(self.now));
         let Some(model) = self.models.get_mut(&id) else { return };
-        (model.state, model.failed_loads) = (State::Ready, 0);
-        let changes: Vec<_> = model.changes.iter().map(|change| change.file.clone()).collect();
-        if let Some(sharer) = model.sharer.take() {
-            let _ = self.describe(sharer, id);
+        if model.is_suspect && is_trying {
+            return;
         }
-        changes
-            .into_iter()
-            .for_each(|file| self.order(&Order::Change { model: id, replay: true }, Some(file)));
+        model.state = State::Loading { since: self.now };
+        let (function, file) = match &model.source {
+            Source::Function(function) => (Some(function.as_str()), None),
+            Source::Snapshot { file, .. } => (None, Some(file.clone())),
+        };
+        let path = self.python.as_ref().map_or(&[][..], |python| &python.path);
+        let saved = model
+            .changes
+            .saved
+            .iter()
+            .map(|(number, file)| (Order::Saved { number: *number }, Some(file.clone())));
+        let load = Order::Load { name: &model.name, function, options: &model.options, path };
+        self.effects.push_back(Effect::OpenModel(id));
+        for (order, file) in saved.chain([(load, file)]) {
+            self.effects.push_back(Effect::ToModel(id, json_frame(Kind::Control, &order), file));
+        }
+    }
+
+    pub(super) fn note(&mut self, id: ModelId, report: Report, file: Option<File>) {
+        let Some(model) = self.models.get_mut(&id) else { return };
+        match report {
+            Report::Loaded { failure: None } => {
+                (model.state, model.failed_loads, model.is_suspect) =
+                    (State::Ready { has_room: true }, 0, false);
+                self.answer_sharers(id);
+            }
+            Report::Loaded { failure: Some(failure) } => self.load_failed(id, &failure, true),
+            Report::Unrestorable => {
+                model.state = State::Wanted;
+                self.effects.push_back(Effect::CloseModel(id));
+                self.lose_changes(id, "the executor restarted, and they did not fit the model that it built");
+            }
+            Report::Facts { facts } => model.facts = facts,
+            Report::Changed { by } => {
+                self.update_changes(id, |changes| changes.is_changed = true);
+                self.separate(id, by);
+            }
+            Report::Unsaved => self.update_changes(id, |changes| changes.is_unsaved = true),
+            Report::Saved { numbers } => self.update_changes(id, |changes| changes.save(&numbers, file)),
+            Report::Spoiled { failure, begun } => self.spoiled(id, failure, begun),
+        }
+    }
+
+    /// Calls that wait would run on the state of before, so they fail too.
+    pub(super) fn lose_changes(&mut self, id: ModelId, cause: &'static str) {
+        self.update_changes(id, |changes| changes.lose(cause));
+        let Some((loss, model)) = self.models.get_mut(&id).and_then(|model| Some((model.loss()?, model)))
+        else {
+            return;
+        };
+        let calls = model.take_queued(|call| !call.restores);
+        self.fail_calls(id, calls, &loss);
+    }
+
+    /// A model that had lost its state has weights again, but only for the share that gave them.
+    pub(super) fn restored(&mut self, id: ModelId, share: ShareId) {
+        self.separate(id, share);
+        self.update_changes(id, |changes| changes.lost_to = None);
+    }
+
+    fn update_changes(&mut self, id: ModelId, update: impl FnOnce(&mut Changes)) {
+        let Some(model) = self.models.get_mut(&id) else { return };
+        let mattered = model.changes.matter();
+        update(&mut model.changes);
+        if model.is_declared() && model.changes.matter() != mattered {
+            self.effects.push_back(Effect::MarkChanged(model.name.clone(), !mattered));
+        }
     }
 
     /// A declared model may only lack files that are still being fetched, so if trying is `harmless` it
@@ -162,36 +149,13 @@ impl Dispatcher {
     pub(super) fn load_failed(&mut self, id: ModelId, failure: &Failure, harmless: bool) {
         let Some(model) = self.models.get_mut(&id) else { return };
         model.fail(failure.clone(), self.now, harmless && model.is_declared());
-        let sharer = model.sharer.take();
-        let calls = self.take_queued(|call| call.model == id);
-        self.fail_calls(calls, failure);
-        self.fail_changes(failure, |change| change.model == id && !change.is_sent);
-        if let Some(sharer) = sharer {
+        let calls = model.take_queued(|_| true);
+        self.effects.push_back(Effect::CloseModel(id));
+        self.fail_calls(id, calls, failure);
+        for (share, sharer) in self.take_sharers(id) {
             self.fail(sharer, failure);
-            self.remove(id);
-        }
-    }
-
-    fn release_the_unheld(&mut self) {
-        let is_unheld = |id: ModelId, model: &Model| {
-            !model.is_declared()
-                && model.holders == 0
-                && model.lent_until.is_none_or(|until| until <= self.now)
-                && !matches!(model.state, State::Loading)
-                && model.series.queued.get() == 0
-                && self.in_flight.values().all(|call| call.model != id)
-                && self.changes.iter().all(|change| change.model != id)
-        };
-        let unheld: Vec<_> =
-            self.models.iter().filter(|(id, model)| is_unheld(**id, model)).map(|(id, _)| *id).collect();
-        unheld.into_iter().for_each(|id| self.remove(id));
-    }
-
-    fn remove(&mut self, id: ModelId) {
-        let Some(model) = self.models.remove(&id) else { return };
-        self.metrics.remove(&model.name);
-        if matches!((model.state, self.executor), (State::Ready, Executor::Running { .. })) {
-            self.order(&Order::Release { model: id }, None);
+            self.shares.remove(&share);
+            self.has_unheld = true;
         }
     }
 }

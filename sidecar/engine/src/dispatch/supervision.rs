@@ -1,15 +1,24 @@
 //! The executor's life.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use super::model::State;
 use super::{Dispatcher, Effect, Executor};
 use crate::executor::DEFAULT_PYTHON;
-use crate::messages::{Code, Failure};
+use crate::messages::{Caller, Code, Failure, ModelId};
 use crate::queue::Call;
 
-/// An executor is taken to hang once it has worked this long only for callers that have given up.
+/// A model is taken to hang once it has worked this long only for callers that have given up.
 const ABANDONED: Duration = Duration::from_secs(30);
+
+/// What the executor said when a kernel spoiled its context.
+pub struct Spoiled {
+    /// The model that noticed first.
+    model: ModelId,
+    failure: Failure,
+    begun: Vec<Caller>,
+}
 
 impl Dispatcher {
     /// Returns whether there is an executor that takes orders.
@@ -18,59 +27,78 @@ impl Dispatcher {
             let python =
                 self.python.as_ref().map_or(DEFAULT_PYTHON.into(), |python| python.executable.clone());
             self.effects.push_back(Effect::StartExecutor(python));
-            self.executor = Executor::Running { has_room: true };
+            self.executor = Executor::Running;
         }
-        self.executor != Executor::Ending
+        self.executor == Executor::Running
     }
 
     pub(super) fn end_executor(&mut self) {
-        self.executor = Executor::Ending;
-        self.effects.push_back(Effect::EndExecutor);
+        if self.executor == Executor::Running {
+            self.executor = Executor::Ending;
+            self.effects.push_back(Effect::EndExecutor);
+        }
     }
 
-    pub(super) fn watch_executor(&mut self) {
+    /// A thread that hangs cannot be ended, so the whole executor is.
+    pub fn end_a_hang(&mut self) {
         let is_abandoned = |caller| {
             let closed = self.connections.get(caller).and_then(|connection| connection.closed);
             closed.is_some_and(|closed| self.now - closed >= ABANDONED)
         };
-        if self.executor != Executor::Ending
-            && !self.in_flight.is_empty()
-            && self.in_flight.keys().all(is_abandoned)
-        {
+        let hangs = |id: &ModelId| {
+            self.in_flight.iter().all(|(caller, (model, _))| model != id || is_abandoned(caller))
+        };
+        if self.in_flight.iter().any(|(caller, (id, _))| is_abandoned(caller) && hangs(id)) {
             self.end_executor();
         }
     }
 
-    /// The fault belongs to one call. If several were in flight, each runs again by itself.
-    pub(super) fn spoiled(&mut self, failure: &Failure) {
-        let calls: Vec<Call> = self.in_flight.drain().map(|(_, call)| call).collect();
-        let several = calls.len() > 1;
-        let is_awaited =
-            |call: &Call| self.connections.get(&call.entry.caller).is_some_and(|from| from.closed.is_none());
-        let (suspects, failed): (Vec<_>, _) = calls.into_iter().partition(|call| several && is_awaited(call));
-        self.fail_calls(failed, failure);
-        for call in suspects {
-            self.models.get(&call.model).inspect(|model| model.series.queued.inc());
-            self.queue.push_suspect(call);
-        }
+    pub(super) fn spoiled(&mut self, model: ModelId, failure: Failure, begun: Vec<Caller>) {
+        self.spoiled.get_or_insert(Spoiled { model, failure, begun: Vec::new() }).begun.extend(begun);
         self.end_executor();
     }
 
     /// Calls in flight fail, and those in the queue wait for the next executor.
+    ///
+    /// A spoiled context is one call's fault. If several were in flight, those whose model's code had not begun
+    /// run again, each by itself.
     pub fn executor_ended(&mut self, how: &str) {
         self.executor = Executor::Stopped;
+        // Nothing that was meant for it may reach the next one.
+        self.effects.retain(|effect| {
+            !matches!(effect, Effect::EndExecutor | Effect::OpenModel(_) | Effect::ToModel(..))
+        });
         self.metrics.restarts.inc();
-        self.connections.values_mut().for_each(|connection| connection.attached = false);
+        self.connections.values_mut().for_each(|connection| connection.attached.clear());
         let failure =
             Code::Unavailable.with(format!("the engine's executor ended during this request ({how})"));
-        let calls = self.in_flight.drain().map(|(_, call)| call).collect();
-        self.fail_calls(calls, &failure);
-        self.fail_changes(&failure, |change| change.is_sent);
+        let (spoiled, mut calls): (_, Vec<_>) = (self.spoiled.take(), self.in_flight.drain().collect());
+        // Each goes back to the head of its queue, so the oldest goes last.
+        calls.sort_by_key(|(caller, (_, call))| Reverse((call.arrived, *caller)));
+        let loads = self.models.values().filter(|model| matches!(model.state, State::Loading { .. })).count();
+        let (several_calls, several_things) = (calls.len() > 1, calls.len() + loads > 1);
+        for (caller, (id, call)) in calls {
+            match &spoiled {
+                Some(spoiled) if several_calls && !call.suspect && !spoiled.begun.contains(&caller) => {
+                    self.put_back(Call { suspect: true, ..call });
+                }
+                Some(spoiled) if spoiled.model == id => self.fail_calls(id, vec![call], &spoiled.failure),
+                _ => self.fail_calls(id, vec![call], &failure),
+            }
+        }
         for id in self.models.keys().copied().collect::<Vec<_>>() {
-            match self.models.get_mut(&id).map(|model| &mut model.state) {
-                Some(State::Loading) => self.load_failed(id, &failure, false),
-                Some(state @ State::Ready) => *state = State::Wanted,
-                _ => {}
+            let Some(model) = self.models.get_mut(&id) else { continue };
+            let is_unsaved = model.changes.is_unsaved;
+            match model.state {
+                State::Loading { .. } if several_things && !model.is_suspect => {
+                    (model.state, model.is_suspect) = (State::Wanted, true);
+                }
+                State::Loading { .. } => self.load_failed(id, &failure, false),
+                State::Ready { .. } => model.state = State::Wanted,
+                State::Unloaded | State::Wanted | State::Failed { .. } => {}
+            }
+            if is_unsaved {
+                self.lose_changes(id, "the executor restarted");
             }
         }
         if self.models.values().all(|model| matches!(model.state, State::Failed { .. } | State::Unloaded)) {

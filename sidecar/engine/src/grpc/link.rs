@@ -5,13 +5,14 @@ use std::io;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
 
+use prost::bytes::Bytes;
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 use tonic::Status;
 
 use crate::frame::{Frame, Kind};
 use crate::layout::{Layout, LayoutError, Leaf};
-use crate::messages::{Code, Failure, Held, ModelId, Request, json_frame};
+use crate::messages::{Code, Failure, Held, Request, ShareId, json_frame};
 use crate::socket;
 
 /// A link whose segment has grown past this is not kept for another call.
@@ -43,8 +44,8 @@ impl Link {
 
     pub async fn call(
         &mut self,
-        model: ModelId,
-        inputs: Vec<(Leaf, Vec<u8>)>,
+        share: ShareId,
+        inputs: Vec<(Leaf, Bytes)>,
     ) -> Result<Vec<(Leaf, Vec<u8>)>, Status> {
         let (leaves, contents): (Vec<Leaf>, Vec<_>) = inputs.into_iter().unzip();
         let masked = leaves.iter().any(|leaf| leaf.name.as_deref() == Some("attention_mask"));
@@ -57,7 +58,7 @@ impl Link {
         for (content, offset) in contents.iter().zip(offsets) {
             self.segment.write_all_at(content, offset)?;
         }
-        let reply = self.ask(&Frame::new(Kind::Call, model, &layout.encode(&[])?).encode()).await?;
+        let reply = self.ask(&Frame::new(Kind::Call, share, &layout.encode(&[])?).encode()).await?;
         let (mut layout, entry) =
             (Layout::parse(reply.tail)?.0, reply.entries.first().copied().unwrap_or_default());
         layout.fill(entry.rows, entry.length);
@@ -77,10 +78,12 @@ impl Link {
         let (length, _) = received.await.map_err(gone)?;
         let frame =
             Frame::parse(&self.buffer[..length]).map_err(|error| Status::internal(error.to_string()))?;
-        match (frame.kind == Kind::Failed).then(|| serde_json::from_slice::<Failure>(frame.tail)) {
-            None => Ok(frame),
-            Some(failure) => {
-                Err(failure.map_or_else(|error| Status::internal(error.to_string()), Status::from))
+        match frame.kind {
+            Kind::Control | Kind::Reply => Ok(frame),
+            Kind::Failed => Err(serde_json::from_slice::<Failure>(frame.tail)
+                .map_or_else(|error| Status::internal(error.to_string()), Status::from)),
+            other => {
+                Err(Status::internal(format!("a gRPC caller cannot take a frame of the kind {other:?}")))
             }
         }
     }

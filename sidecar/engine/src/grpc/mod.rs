@@ -1,7 +1,9 @@
 //! The Open Inference Protocol over gRPC. It is a caller like any other, and sends only tensors: nothing
 //! from the network is ever unpickled, and it can load no model.
 
+mod health;
 mod link;
+mod request;
 mod service;
 mod tensors;
 
@@ -13,18 +15,20 @@ mod protocol {
 use std::io;
 use std::net::TcpListener;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
 
 use tokio::sync::oneshot;
+use tonic::codec::CompressionEncoding;
 use tonic::transport::Server;
 use tonic::transport::server::TcpIncoming;
+use tonic_health::pb::health_server::HealthServer;
 
 use self::protocol::grpc_inference_service_server::GrpcInferenceServiceServer;
+use self::request::MAX_MESSAGE;
 use self::service::Service;
 
-/// The largest request.
-const MAX_MESSAGE: usize = 64 << 20;
 /// How long the last replies get to leave.
 const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -42,12 +46,18 @@ impl Gateway {
         let listener = runtime.block_on(async { tokio::net::TcpListener::from_std(listener) })?;
         let ((stop, stopped), (close, closed)) = (oneshot::channel(), oneshot::channel::<()>());
         let serve = async move {
-            let service =
-                GrpcInferenceServiceServer::new(Service::new(socket)).max_decoding_message_size(MAX_MESSAGE);
+            let service = Arc::new(Service::new(socket));
+            let inference = GrpcInferenceServiceServer::from_arc(service.clone())
+                .max_decoding_message_size(MAX_MESSAGE)
+                .accept_compressed(CompressionEncoding::Gzip)
+                .accept_compressed(CompressionEncoding::Deflate);
+            let health = HealthServer::from_arc(service)
+                .accept_compressed(CompressionEncoding::Gzip)
+                .accept_compressed(CompressionEncoding::Deflate);
+            let routes = Server::builder().add_service(inference).add_service(health);
             let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
             let closed = async { drop(closed.await) };
-            let server =
-                tokio::spawn(Server::builder().serve_with_incoming_shutdown(service, incoming, closed));
+            let server = tokio::spawn(routes.serve_with_incoming_shutdown(incoming, closed));
             let _ = stopped.await;
             drop(close);
             let _ = tokio::time::timeout(FLUSH_PATIENCE, server).await;

@@ -10,11 +10,13 @@ use tonic::{Request, Response, Status};
 use super::link::Link;
 use super::protocol::grpc_inference_service_server::GrpcInferenceService;
 use super::protocol::{
-    Answer, Call, Config, ConfigInput, ConfigOutput, ConfigReply, Metadata, ModelName, Nothing, Reply,
-    Server, Tensor,
+    Answer, Config, ConfigInput, ConfigOutput, ConfigReply, Metadata, ModelName, Nothing, Reply, Server,
+    Tensor,
 };
+use super::request::{Call, Encoded};
 use super::tensors;
 use crate::messages::Held;
+use crate::status;
 
 /// The most calls in progress, and the most links that are kept between calls.
 const MAX_CALLS: usize = 1024;
@@ -56,7 +58,14 @@ impl Service {
         Ok(result)
     }
 
-    async fn find(&self, name: String, version: &str) -> Result<Held, Status> {
+    /// Ready means that no model is loading or has failed.
+    pub async fn is_ready(&self) -> bool {
+        let socket = self.socket.clone();
+        let status = tokio::task::spawn_blocking(move || status::Status::ask(&socket)).await;
+        matches!(status, Ok(Ok(status)) if status.models.iter().all(|model| model.state == "ready"))
+    }
+
+    pub async fn find(&self, name: String, version: &str) -> Result<Held, Status> {
         if !["", VERSION].contains(&version) {
             return Err(Status::not_found(format!(
                 "a model has only the version {VERSION}, and not {version:.20?}"
@@ -72,13 +81,8 @@ impl GrpcInferenceService for Service {
         Ok(Answer { yes: true }.into())
     }
 
-    /// Ready means that no model is loading or has failed.
     async fn server_ready(&self, _: Request<Nothing>) -> Answered<Answer> {
-        let socket = self.socket.clone();
-        let status = tokio::task::spawn_blocking(move || crate::Status::ask(&socket)).await;
-        let yes =
-            matches!(status, Ok(Ok(status)) if status.models.iter().all(|model| model.state == "ready"));
-        Ok(Answer { yes }.into())
+        Ok(Answer { yes: self.is_ready().await }.into())
     }
 
     async fn server_metadata(&self, _: Request<Nothing>) -> Answered<Server> {
@@ -94,12 +98,8 @@ impl GrpcInferenceService for Service {
     async fn model_metadata(&self, request: Request<ModelName>) -> Answered<Metadata> {
         let ModelName { name, version } = request.into_inner();
         let Held { name, options, .. } = self.find(name, &version).await?;
-        let describe = |TensorSpec { name, data_type, shape }| Tensor {
-            name,
-            datatype: data_type.name.into(),
-            shape,
-            elements: None,
-        };
+        let describe =
+            |TensorSpec { name, data_type, shape }| Tensor { name, datatype: data_type.name.into(), shape };
         let [inputs, outputs] =
             [options.inputs, options.outputs].map(|specs| specs.into_iter().map(describe).collect());
         Ok(Metadata { name, versions: vec![VERSION.into()], platform: PLATFORM.into(), inputs, outputs }
@@ -141,8 +141,9 @@ impl GrpcInferenceService for Service {
         Ok(ConfigReply { config: Some(config) }.into())
     }
 
-    async fn model_infer(&self, request: Request<Call>) -> Answered<Reply> {
-        let Call { model, version, id, inputs, outputs: wanted, raw } = request.into_inner();
+    async fn model_infer(&self, request: Request<Encoded>) -> Answered<Reply> {
+        let Call { model, version, id, inputs, outputs: wanted, raw } =
+            Call::read(request.into_inner()).map_err(Status::invalid_argument)?;
         let held = self.find(model, &version).await?;
         let inputs = tensors::read(inputs, raw, &held.options.inputs).map_err(Status::invalid_argument)?;
         let results = self.with_link(async move |link| link.call(held.id, inputs).await).await?;

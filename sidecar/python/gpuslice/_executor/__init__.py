@@ -1,7 +1,10 @@
 """The executor: the one process that has a context and the weights. The sidecar starts it.
 
-`server` reads orders and batches from the `link`. `loading` makes a `served` model, which `models` keeps.
-Each kind of call to a model has a `route`, which remembers what the `checks` found. The `planner` turns
-a batch into `jobs` that are known to be safe, and the `runner` runs them, on the `card` and as
-`graphs` where it can.
+Each model has a thread, whose `server` reads orders and batches from its `link`. `loading` makes the `served`
+model. Each kind of call to it has a `route`, and the `planner` chooses between two ways to answer a call.
+
+- `eager` runs the model's own code, once. It reaches back to its `caller` for callbacks and random `draws`.
+  After it, `state` finds what has changed, and the `journal` saves that.
+- `batching` has recorded such a run and shown that nothing but its tensor operations mattered. The `runner`
+  replays those for many calls at once, on the `card` and as `graphs` where it can.
 """

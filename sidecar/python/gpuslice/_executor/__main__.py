@@ -26,9 +26,9 @@ def main() -> None:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         os.environ.setdefault("TORCH_CUDA_EXPANDABLE_SEGMENTS_IPC", "0")
 
-    from gpuslice._executor.server import Server
+    from gpuslice._executor import server
 
-    Server(link).run()
+    server.run(link)
 
 
 if __name__ == "__main__":

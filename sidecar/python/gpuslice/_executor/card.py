@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from gpuslice._executor.driver import NOT_READY, Driver, address, check, spoils_the_context
-from gpuslice._executor.jobs import Job, Results
-from gpuslice._layout import Array, Placement, place
-from gpuslice._tensors import import_torch, to_array
+from gpuslice._executor.jobs import Job
+from gpuslice._layout import Array, Placement
+from gpuslice._tensors import import_torch
 
 # Tensors of this size go straight from a caller's segment. Smaller ones are first packed together.
 _DIRECT = 32 << 10
@@ -47,17 +47,31 @@ class Slot:
 
 
 class Card:
-    """Made on the thread that runs the models, which from then on has a stream of its own."""
+    """One model's streams and buffers. A released model's go to the next, as cuBLAS keeps memory for each."""
 
     def __init__(self) -> None:
-        self._torch = torch = import_torch()
-        self._streams = torch.cuda.Stream(), torch.cuda.Stream()
-        torch.cuda.set_stream(self._streams[0])
-        # This makes the context current here, as the driver's own calls need.
-        torch.cuda.synchronize()
-        self._stream, self._copies = (stream.cuda_stream for stream in self._streams)
+        self._torch = import_torch()
+        _make_current()
         self._driver = Driver()
+        self._stream, self._copies = self._driver.stream(), self._driver.stream()
         self._slots = [Slot(self._driver), Slot(self._driver)]
+
+    @classmethod
+    def take(cls) -> Card:
+        """From now on, this thread's work goes to the card's stream."""
+        _make_current()
+        try:
+            card = _spare.pop()
+        except IndexError:
+            card = cls()
+        card._torch.cuda.set_stream(card._torch.cuda.ExternalStream(card._stream))
+        return card
+
+    def give_back(self) -> None:
+        self._driver.wait_for_stream(self._stream)
+        for slot in self._slots:
+            slot.inputs, slot.outputs, slot.staged = _Pinned(), _Pinned(), None
+        _spare.append(self)
 
     def next_slot(self) -> Slot:
         self._slots.reverse()
@@ -74,7 +88,7 @@ class Card:
 
     def upload(self, slot: Slot, job: Job, destination: int, is_busy: bool) -> None:
         """Queues the copy of the inputs to `destination`, which a job in flight may still be reading."""
-        driver, blocks, requests = self._driver, job.shape.blocks, job.requests
+        driver, blocks, requests = self._driver, job.shape.inputs, job.requests
         size = blocks.size
         if not size:
             return
@@ -82,11 +96,11 @@ class Card:
         stream, target = (
             (self._copies, self._staging(slot, size)) if overlaps else (self._stream, destination)
         )
-        is_large = size >= _DIRECT * len(requests) * len(blocks.leaves) and not job.is_padded
+        is_large = size >= _DIRECT * len(requests) * len(blocks.leaves) and not job.shape.program.width
         if is_large and all([request.segment.pin(driver) for request in requests]):
             ends = [target + offset for offset in blocks.offsets]
             for request in requests:
-                own = job.shape.layout.placement(request.rows, request.length)
+                own = job.shape.route.placement(request.rows, request.length)
                 for index, leaf in enumerate(own.leaves):
                     length = leaf.size
                     check(
@@ -108,7 +122,7 @@ class Card:
             slot.staged = None
             slot.staged = self.buffer(size)
             # The allocator orders its blocks by the other stream, where this one may still be in use.
-            check(self._driver.wait_for_all())
+            check(self._driver.wait_for_stream(self._stream))
         found: int = slot.staged.data_ptr()
         return found
 
@@ -122,15 +136,6 @@ class Card:
         check(self._driver.record(slot.landed, self._stream))
         return placement.views(memory)
 
-    def fetch(self, slot: Slot, results: Results) -> Results:
-        """The same for an eager run, some of whose results may be on the host already."""
-        placement, dense = place(results.leaves), densify(results)
-        views = self.download(slot, placement, pieces_of(placement, dense))
-        for view, tensor, value, leaf in zip(views, dense, results.values, results.leaves):
-            if tensor is None:
-                view[...] = to_array(value, leaf)
-        return results._replace(values=views)
-
     def has_landed(self, slot: Slot) -> bool:
         return bool(self._driver.query(slot.landed) != NOT_READY)
 
@@ -139,21 +144,21 @@ class Card:
 
     def is_spoiled(self) -> bool:
         """It also waits for all that was queued, so that a failed job leaves nothing in flight."""
-        return spoils_the_context(self._driver.wait_for_all())
+        self._driver.wait_for_stream(self._copies)
+        return spoils_the_context(self._driver.wait_for_stream(self._stream))
 
 
-def densify(results: Results) -> list[Any]:
-    """Each result as one block on the card, or None if it is not on the card."""
-    return [
-        value.resolve_conj().resolve_neg().contiguous() if leaf.kind == "tensor" and value.is_cuda else None
-        for leaf, value in zip(results.leaves, results.values)
-    ]
+_spare: list[Card] = []
 
 
-def pieces_of(placement: Placement, dense: Sequence[Any]) -> list[tuple[int, int, int]]:
-    triples = zip(placement.offsets, dense, placement.leaves)
-    return [
-        (offset, tensor.data_ptr(), leaf.size)
-        for offset, tensor, leaf in triples
-        if tensor is not None and leaf.size
-    ]
+def _make_current() -> None:
+    """The driver's own calls need the context on this thread. This also ends what the thread had queued."""
+    torch = import_torch()
+    torch.zeros(1, device="cuda")
+    torch.cuda.current_stream().synchronize()
+
+
+def pieces_of(placement: Placement, tensors: Sequence[Any]) -> list[tuple[int, int, int]]:
+    """For `download`. Each tensor is one block on the card."""
+    triples = zip(placement.offsets, tensors, placement.leaves)
+    return [(offset, tensor.data_ptr(), leaf.size) for offset, tensor, leaf in triples if leaf.size]

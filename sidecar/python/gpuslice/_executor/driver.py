@@ -11,6 +11,7 @@ from gpuslice._layout import Array
 NOT_READY = 600
 _OUT_OF_MEMORY = 2
 _NO_TIMING = 2
+_NON_BLOCKING = 1
 
 
 class DriverError(RuntimeError):
@@ -52,7 +53,8 @@ class Driver:
         self.query = bind("cuEventQuery", c_void_p)
         self.wait_for_event = bind("cuEventSynchronize", c_void_p)
         self.make_stream_wait = bind("cuStreamWaitEvent", c_void_p, c_void_p, c_uint)
-        self.wait_for_all = bind("cuCtxSynchronize")
+        self.wait_for_stream = bind("cuStreamSynchronize", c_void_p)
+        self._make_stream = bind("cuStreamCreate", c_void_p, c_uint)
         self.pin = bind("cuMemHostRegister_v2", c_void_p, c_size_t, c_uint)
         self.unpin = bind("cuMemHostUnregister", c_void_p)
         self._make_event = bind("cuEventCreate", c_void_p, c_uint)
@@ -61,3 +63,9 @@ class Driver:
         event = c_void_p()
         check(self._make_event(ctypes.byref(event), _NO_TIMING))
         return event.value
+
+    def stream(self) -> int | None:
+        """PyTorch deals its own streams out again, and a capture must not take in another model's work."""
+        stream = c_void_p()
+        check(self._make_stream(ctypes.byref(stream), _NON_BLOCKING))
+        return stream.value

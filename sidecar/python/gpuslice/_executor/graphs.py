@@ -6,13 +6,11 @@ import contextlib
 import gc
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Callable
 
-from gpuslice._executor.card import Card, densify, pieces_of
-from gpuslice._executor.checks import Refused
-from gpuslice._executor.jobs import Results, Shape
-from gpuslice._layout import Leaf, place
+from gpuslice._executor.card import Card, pieces_of
+from gpuslice._executor.jobs import Shape
 from gpuslice._tensors import import_torch
 
 _MOST = 96
@@ -21,15 +19,12 @@ _STALE = 30.0
 
 
 class Graph:
-    def __init__(self, graph: Any, inputs: Any, results: Results, dense: Sequence[Any]) -> None:
+    def __init__(self, graph: Any, inputs: Any, pieces: list[tuple[int, int, int]]) -> None:
         self.graph, self.replay = graph, graph.replay
         self._inputs = inputs
         self.address: int = inputs.data_ptr()
-        self.structure, self.leaves = results[:2]
-        self.placement = place(results.leaves)
         # Only the addresses are kept. The next graph may use that memory, as results leave before it runs.
-        self.pieces = pieces_of(self.placement, dense)
-        self.is_trusted = False
+        self.pieces = pieces
         self.last_used = time.monotonic()
 
 
@@ -40,9 +35,11 @@ class Graphs(dict[Shape, Graph]):
         super().clear()
         self._inputs = None
 
-    def distrust(self) -> None:
-        for graph in self.values():
-            graph.is_trusted = False
+    def drop(self, programs: Collection[Any]) -> None:
+        for shape in [shape for shape in self if shape.program in programs] if programs else ():
+            del self[shape]
+        for program in programs:
+            program.shapes.clear()
 
     def make_room(self) -> bool:
         if len(self) >= _MOST:
@@ -51,8 +48,8 @@ class Graphs(dict[Shape, Graph]):
                 del self[oldest]
         return len(self) < _MOST
 
-    def capture(self, card: Card, shape: Shape, run: Callable[[Sequence[Leaf], list[Any]], Results]) -> None:
-        """Raises whatever keeps the model from being captured."""
+    def capture(self, card: Card, shape: Shape, run: Callable[[list[Any]], Sequence[Any]]) -> None:
+        """Raises whatever keeps the program from being captured."""
         torch = import_torch()
         if self._inputs is None or self._inputs.numel() < shape.inputs.size:
             self._inputs = card.buffer(2 * shape.inputs.size)
@@ -69,17 +66,14 @@ class Graphs(dict[Shape, Graph]):
                 try:
                     # A wait for the card then raises before the driver sees it, and the capture stays whole.
                     torch.cuda.set_sync_debug_mode("error")
-                    results = run(shape.inputs.leaves, tensors)
-                    dense = densify(results)
+                    pieces = pieces_of(shape.outputs, run(tensors))
                 finally:
                     torch.cuda.set_sync_debug_mode("default")
                     _end_capture(graph, pool)
         finally:
             if collects:
                 gc.enable()
-        if any(tensor is None for tensor in dense):
-            raise Refused("some of its results are not on the card")
-        self[shape] = Graph(graph, inputs, results, dense)
+        self[shape] = Graph(graph, inputs, pieces)
 
 
 def _end_capture(graph: Any, pool: Any) -> None:

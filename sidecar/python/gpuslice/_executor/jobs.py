@@ -1,106 +1,77 @@
-"""Requests, and how their tensors come together in one run of a model."""
+"""How the tensors of several calls come together for one replay, and how its results are dealt out."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING
 
-import numpy as np
+from gpuslice import _layout
+from gpuslice._executor.requests import Request
+from gpuslice._executor.route import Route
+from gpuslice._layout import LENGTH, Array, Layout, Leaf, Placement
 
-from gpuslice._executor.driver import Driver, address
-from gpuslice._layout import Array, Layout, Leaf, Placement
-from gpuslice._segment import Segment
-
-
-class CallerSegment(Segment):
-    """A caller's segment, which the card can read directly once it is pinned."""
-
-    def __init__(self, file: BinaryIO) -> None:
-        super().__init__(file)
-        self.address = 0
-        self._pinned_by: Driver | None = None
-        self._has_tried = False
-
-    def pin(self, driver: Driver) -> bool:
-        if not self._has_tried:
-            self._has_tried, self.address = True, address(self.memory)
-            self._pinned_by = None if driver.pin(self.address, self.size, 0) else driver
-        return self._pinned_by is not None
-
-    def _unpin(self) -> None:
-        if self._pinned_by is not None and self._pinned_by.unpin(self.address):
-            # The driver would take a later mapping at this address for these pages.
-            _still_pinned.append(self.memory)
-        self._pinned_by, self._has_tried = None, False
-
-    def _map(self, size: int) -> None:
-        self._unpin()
-        super()._map(size)
-
-    def close(self) -> None:
-        self._unpin()
-        super().close()
+if TYPE_CHECKING:
+    from gpuslice._executor.batching.program import Program
 
 
-_still_pinned: list[Array] = []
-
-
-class Request:
-    __slots__ = ("caller", "length", "rows", "segment", "size")
-
-    def __init__(self, segment: CallerSegment, caller: int, size: int, rows: int, length: int) -> None:
-        self.segment, self.caller, self.size, self.rows, self.length = segment, caller, size, rows, length
-
-
-class Results(NamedTuple):
-    """What a model returned. The values are its own tensors, or arrays in host memory."""
-
-    structure: bytes
-    leaves: tuple[Leaf, ...]
-    values: Sequence[Any]
+def _stacked(leaves: Sequence[Leaf], count: int) -> list[Leaf]:
+    return [leaf._replace(shape=(count, *leaf.shape)) for leaf in leaves]
 
 
 class Shape:
-    """The inputs of every job with these rows and this width. Each may get a graph of its own."""
+    """Every job of one program with this many calls. Each may get a graph of its own."""
 
-    def __init__(self, layout: Layout, rows: int, width: int, is_batch: bool) -> None:
-        self.layout, self.rows, self.width, self.is_batch = layout, rows, width, is_batch
-        self.blocks = layout.placement(rows, width)
-        # What the model gets. Examples gain an axis only in a batch.
-        bare = [leaf._replace(shape=leaf.shape[1:]) for leaf in self.blocks.leaves]
-        self.inputs = Placement(bare) if layout.stacked and not is_batch else self.blocks
+    def __init__(self, route: Route, program: Program, rows: int, length: int, count: int) -> None:
+        self.route, self.program, self.count = route, program, count
+        leaves = list(route.placement(rows, program.width or length).leaves)
+        # A padded program's last input is each call's length.
+        self.inputs = Placement(
+            _stacked(leaves + [Leaf("tensor", "int64", 8, ())] * bool(program.width), count)
+        )
+        self.results = Layout(program.tail)
+        self.outputs = Placement(_stacked(self.results.placement(0, program.width).leaves, count))
+        self.cuts = [[axis == LENGTH for axis in leaf.shape] for leaf in self.results.leaves]
         self.runs = 0
         # How long the card takes for it, in seconds.
         self.expected = 0.0
 
 
 class Job:
-    __slots__ = ("is_padded", "requests", "shape")
+    __slots__ = ("requests", "shape")
 
     def __init__(self, shape: Shape, requests: Sequence[Request]) -> None:
         self.shape, self.requests = shape, requests
-        self.is_padded = shape.width > 0 and any(request.length != shape.width for request in requests)
 
     def gather(self, memory: Array) -> None:
         """Writes the inputs to `memory`."""
-        shape = self.shape
-        if not shape.is_batch and not self.is_padded:
-            size = shape.blocks.size
-            memory[:size] = self.requests[0].segment.memory[:size]
+        shape, requests = self.shape, self.requests
+        if shape.program.width:
+            memory[: shape.inputs.size] = 0
+            *blocks, lengths = shape.inputs.views(memory)
+            for place, request in enumerate(requests):
+                lengths[place] = length = request.length
+                for block, own in zip(
+                    blocks, shape.route.placement(request.rows, length).views(request.segment.memory)
+                ):
+                    block[place, :, :length] = own
             return
-        if self.is_padded:
-            memory[: shape.blocks.size] = 0
-        blocks, row = shape.blocks.views(memory), 0
-        for request in self.requests:
-            rows = slice(row, row + request.rows)
-            where = (rows, slice(request.length)) if self.is_padded else rows
-            own = shape.layout.placement(request.rows, request.length).views(request.segment.memory)
-            for block, tensor in zip(blocks, own):
-                block[where] = tensor
-            row = rows.stop
+        own_leaves = shape.route.placement(requests[0].rows, requests[0].length)
+        for start, own_start, leaf in zip(shape.inputs.offsets, own_leaves.offsets, own_leaves.leaves):
+            size = leaf.size
+            for request in requests:
+                memory[start : start + size] = request.segment.memory[own_start : own_start + size]
+                start += size
 
-    def arrays(self) -> list[Array]:
-        """A copy of the inputs, each with its axis of rows."""
-        memory = np.empty(self.shape.blocks.size, np.uint8)
-        self.gather(memory)
-        return self.shape.blocks.views(memory)
+    def deal(self, arrays: Sequence[Array]) -> None:
+        """Writes each call's results to its segment."""
+        shape = self.shape
+        for place, request in enumerate(self.requests):
+            placement = shape.results.placement(0, request.length)
+            _layout.check_size(placement.size, "the model's results")
+            views = placement.views(request.segment.reach(request.size + placement.size), request.size)
+            if not shape.program.width:
+                for view, array in zip(views, arrays):
+                    view[...] = array[place]
+                continue
+            for view, array, cuts in zip(views, arrays, shape.cuts):
+                view[...] = array[(place, *[slice(request.length if cut else None) for cut in cuts])]

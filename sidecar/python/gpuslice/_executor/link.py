@@ -1,9 +1,8 @@
-"""The executor's end of the link to the sidecar. Any thread may report."""
+"""The executor's end of one model's link to the sidecar. Any thread may report."""
 
 from __future__ import annotations
 
 import array
-import os
 import select
 import socket
 import time
@@ -11,10 +10,25 @@ from collections.abc import Sequence
 from typing import Any, BinaryIO
 
 from gpuslice import _wire
-from gpuslice._executor.jobs import Request
-from gpuslice._wire import DONE, ENTRY, FAILED, HEAD, ROOM, VERSION
+from gpuslice._executor.requests import CallerSegment, Request
+from gpuslice._wire import AGAIN, ASK, ATTACH, DETACH, DONE, ENTRY, FAILED, HEAD, ROOM, VERSION
 
 _FILE_SPACE = socket.CMSG_SPACE(4)
+
+
+class Closed(BaseException):
+    """The sidecar has released the model, or has ended."""
+
+
+def receive(link: socket.socket) -> tuple[bytes, int | None]:
+    """A frame, and the descriptor that came with it."""
+    try:
+        frame, files, _, _ = link.recvmsg(_wire.MAX_FRAME, _FILE_SPACE, socket.MSG_CMSG_CLOEXEC)
+    except ConnectionError:
+        frame = b""
+    if not frame:
+        raise Closed
+    return frame, array.array("i", files[0][2])[0] if files else None
 
 
 class Link:
@@ -23,15 +37,24 @@ class Link:
         self._socket = link
         self._poll = select.poll()
         self._poll.register(link, select.POLLIN)
+        self._segments: dict[int, CallerSegment] = {}
         # The sidecar may send a batch.
         self.has_offered_room = True
 
+    def close(self) -> None:
+        self._socket.close()
+        while self._segments:
+            self._segments.popitem()[1].close()
+
     def wait(self, seconds: float) -> bool:
         """Whether a frame comes within this time."""
-        if seconds <= 0:
-            return bool(self._poll.poll(0))
-        # Unlike `poll`, this takes less than a millisecond.
-        return bool(select.select([self._socket], [], [], seconds)[0])
+        if seconds >= 0.002 or seconds <= 0:
+            return bool(self._poll.poll(max(int(seconds * 1000), 0)))
+        # `poll` counts in milliseconds, and `select` takes only low descriptors.
+        if self._socket.fileno() < 1024:
+            return bool(select.select([self._socket], [], [], seconds)[0])
+        time.sleep(min(seconds, 0.000_1))
+        return bool(self._poll.poll(0))
 
     def spin(self) -> None:
         poll, until = self._poll.poll, time.monotonic() + _wire.SPIN_TIME
@@ -39,22 +62,33 @@ class Link:
             pass
 
     def receive(self) -> tuple[bytes, BinaryIO | None]:
-        """The process ends with the link, at once: it has nothing to save."""
-        try:
-            frame, files, _, _ = self._socket.recvmsg(_wire.MAX_FRAME, _FILE_SPACE, socket.MSG_CMSG_CLOEXEC)
-        except ConnectionError:
-            frame = b""
-        if not frame:
-            os._exit(0)
-        return frame, open(array.array("i", files[0][2])[0], "r+b") if files else None
+        """A frame. One that brings or takes a caller's segment has been acted on."""
+        frame, descriptor = receive(self._socket)
+        file = None if descriptor is None else open(descriptor, "r+b")  # noqa: SIM115
+        if frame[1] == ATTACH and file is not None:
+            self._segments[HEAD.unpack_from(frame)[4]] = CallerSegment(file)
+        elif frame[1] == DETACH and (segment := self._segments.pop(HEAD.unpack_from(frame)[4], None)):
+            segment.close()
+        return frame, file
 
-    def report(self, **report: Any) -> None:
-        self._send(_wire.control(**report))
+    def batch(self, frame: bytes) -> tuple[bytes, list[Request]]:
+        """The layout of a batch's calls, and those calls."""
+        end = HEAD.size + HEAD.unpack_from(frame)[3] * ENTRY.size
+        entries = ENTRY.iter_unpack(frame[HEAD.size : end])
+        requests = [Request(self._segments[entry[0]], *entry) for entry in entries]
+        for request in requests:
+            request.segment.reach(request.size)
+        return frame[end:], requests
 
-    def done(self, requests: Sequence[Request], tail: bytes, seconds: float, room: bool) -> None:
+    def report(self, file: BinaryIO | None = None, **report: Any) -> None:
+        self._send(_wire.control(**report), file)
+
+    def done(
+        self, requests: Sequence[Request], tail: bytes, seconds: float, room: bool, flags: int = 0
+    ) -> None:
         room = room and not self.has_offered_room
         self.has_offered_room |= room
-        self._send(_about(requests, DONE, ROOM if room else 0, int(seconds * 1e9)) + tail)
+        self._send(_about(requests, DONE, flags | (ROOM if room else 0), int(seconds * 1e9)) + tail)
 
     def offer_room(self) -> None:
         if not self.has_offered_room:
@@ -63,13 +97,21 @@ class Link:
     def failed(self, requests: Sequence[Request], failure: dict[str, Any]) -> None:
         self._send(_about(requests, FAILED, 0, 0) + _wire.control(**failure)[HEAD.size :])
 
-    def _send(self, frame: bytes) -> None:
+    def again(self, requests: Sequence[Request]) -> None:
+        self._send(_about(requests, AGAIN, 0, 0))
+
+    def ask(self, request: Request, tail: bytes) -> None:
+        self._send(HEAD.pack(VERSION, ASK, 0, 0, request.caller) + tail)
+
+    def _send(self, frame: bytes, file: BinaryIO | None = None) -> None:
         try:
-            _wire.send(self._socket, frame)
-        except ConnectionError:
-            os._exit(0)
+            _wire.send(self._socket, frame, file.fileno() if file else None)
+        except OSError as error:
+            # A closed link shows when it is next read.
+            if not isinstance(error, ConnectionError) and self._socket.fileno() >= 0:
+                raise
 
 
 def _about(requests: Sequence[Request], kind: int, flags: int, number: int) -> bytes:
-    entries = [ENTRY.pack(request.caller, 0, 0, 0) for request in requests]
+    entries = [ENTRY.pack(request.caller, 0, 0, 0, 0) for request in requests]
     return HEAD.pack(VERSION, kind, flags, len(entries), number) + b"".join(entries)

@@ -1,140 +1,135 @@
-"""Loading a model, and changing one."""
+"""Loading a model: from its snapshot, or by its function."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import linecache
+import os
 import pickle
 import sys
-from typing import Any, BinaryIO
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any, BinaryIO, NamedTuple
 
-from gpuslice import _by_value, _snapshot
+from gpuslice import _archive, _scope
+from gpuslice._archive import STORAGE, Archive
 from gpuslice._errors import InvalidCall
-from gpuslice._executor import models
-from gpuslice._executor.failures import DifferentModules, is_out_of_memory
-from gpuslice._executor.served import Served
-from gpuslice._tensors import best_device, import_torch, is_module
+from gpuslice._executor import frameworks
+from gpuslice._executor.surroundings import Surroundings
+from gpuslice._kinds import is_constant
+from gpuslice._objects import Graph
+from gpuslice._ownership import is_own_module
+from gpuslice._pickling import Unpickler
+from gpuslice._scope import Scope
+from gpuslice._tensors import best_device, is_module
 
-# The version of each user's module that this process has imported.
-_stamps: dict[str, Any] = {}
+# Loaders patch PyTorch for a while, so a load waits for the one before, for this many seconds of that.
+_PATIENCE = 5.0
+
+_order = threading.Condition()
+_latest: list[float] = []
+_last_look = time.time()
 
 
-def load(order: dict[str, Any], file: BinaryIO | None, classes: dict[str, type]) -> Any:
-    """The callable, with its weights on the card if it is a module and there is one."""
-    sys.path.extend(entry for entry in order["path"] if entry not in sys.path)
-    importlib.invalidate_caches()
-    linecache.checkcache()
+class Loaded(NamedTuple):
+    target: Any
+    scope: Scope
+    surroundings: Surroundings
+    is_declared: bool
+    # It is a module that was on the host at `share`.
+    came_from_host: bool
+
+
+def load(order: dict[str, Any], file: BinaryIO | None) -> Loaded:
+    """The model, with its weights on the card if it is a module and there is one."""
+    with _in_order():
+        importlib.invalidate_caches()
+        linecache.checkcache()
+        loaded = _build(order) if file is None else _read(Archive(file))
+        if is_module(loaded.target) and best_device() == "cuda":
+            loaded.target.to("cuda")
+    frameworks.mend_after_unpickling([node.value for node in Graph(loaded.target, code=True).nodes.values()])
+    return loaded
+
+
+@contextlib.contextmanager
+def _in_order() -> Iterator[None]:
+    with _order:
+        while _latest and (left := _latest[-1] + _PATIENCE - time.monotonic()) > 0:
+            _order.wait(left)
+        began = time.monotonic()
+        _latest.append(began)
     try:
-        return _load(order, file, classes)
-    except Exception as error:
-        if not (is_out_of_memory(error) and models.move_idle_to_host()):
-            raise
+        yield
     finally:
-        for module in sys.modules.keys() - _stamps.keys():
-            _stamps[module] = _snapshot.stamp(module)
-    return _load(order, file, classes)
+        with _order:
+            _latest.remove(began)
+            _order.notify_all()
 
 
-def _load(order: dict[str, Any], file: BinaryIO | None, classes: dict[str, type]) -> Any:
-    if file is None:
-        target = _by_value.look_up(*order["function"].split(":"))()
-        if not callable(target):
-            raise TypeError(f"{order['function']} returned {type(target).__name__}, which cannot be called")
-        if is_module(target):
+def _extend_path(path: list[str]) -> None:
+    sys.path.extend(entry for entry in path if entry not in sys.path)
+
+
+def _build(order: dict[str, Any]) -> Loaded:
+    _extend_path(order["path"])
+    surroundings = Surroundings(None, None)
+    with surroundings.building():
+        target = _scope.look_up(*order["function"].split(":"))()
+    if is_constant(type(target)) and not callable(target) or isinstance(target, (dict, list, tuple)):
+        raise TypeError(f"{order['function']} returned {type(target).__name__}, which cannot be called")
+    if is_module(target):
+        # An exported module refuses, and has no mode.
+        with contextlib.suppress(NotImplementedError):
             target.eval()
-    else:
-        _check_origin(order["origin"])
-        with _by_value.scope(classes):
-            target = _read_model(file, order["origin"])
-    if is_module(target) and best_device() == "cuda":
-        target.to("cuda")
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.cuda.is_initialized():
-        # This thread's stream is not the one that runs the model.
-        torch.cuda.current_stream().synchronize()
-    return target
+    return Loaded(target, Scope(imports=True), surroundings, True, False)
 
 
-def _check_origin(origin: dict[str, Any]) -> None:
+class _Unpickler(Unpickler):
+    def __init__(self, archive: Archive, origin: dict[str, Any]) -> None:
+        super().__init__(archive.pickle, Scope(imports=False))
+        self._archive, self._origin = archive, origin
+        self._storages: dict[int, Any] = {}
+
+    def persistent_load(self, reference: Any) -> Any:
+        if type(reference) is not tuple or reference[0] != STORAGE:
+            return super().persistent_load(reference)
+        _, number, dtype = reference
+        if number not in self._storages:
+            self._storages[number] = self._archive.read(number, self._device)
+        return _archive.typed(self._storages[number], dtype)
+
+    def _device(self, was_on: str) -> str:
+        """A module that was on a card has its reasons for any tensor that was not."""
+        moves = self._origin["is_module"] and not self._origin["on_card"]
+        return best_device() if moves or was_on == "cuda" else "cpu"
+
+
+def _read(archive: Archive) -> Loaded:
+    origin = pickle.load(archive.pickle)
     if origin["python"] != list(sys.version_info[:2]):
         theirs = ".".join(map(str, origin["python"]))
         raise InvalidCall(
             f"this is Python {theirs}, and the engine runs {sys.executable}; share from that one"
         )
-    different = []
-    for module, stamp in origin["modules"].items():
-        try:
-            importlib.import_module(module)
-        except ImportError:
-            different.append(module)
-        else:
-            if _stamps.setdefault(module, _snapshot.stamp(module)) != stamp:
-                different.append(module)
-    if different:
-        raise DifferentModules(*different)
+    _extend_path(origin["path"])
+    _forget_edited_modules()
+    surroundings = Surroundings(origin["folder"], origin["variables"])
+    unpickler = _Unpickler(archive, origin)
+    target, settings = unpickler.load(), unpickler.load()
+    surroundings.adopt(settings, on_card="torch" in sys.modules and best_device() == "cuda")
+    return Loaded(target, unpickler.scope, surroundings, False, origin["is_module"] and not origin["on_card"])
 
 
-def _read_model(file: BinaryIO, origin: dict[str, Any]) -> Any:
-    def place(storage: Any, location: str) -> Any:
-        """A module that was on a card has its reasons for any tensor that was not."""
-        stays = best_device() == "cpu" or (origin["on_card"] and location == "cpu")
-        return storage if stays else storage.cuda()
-
-    if origin["script"]:
-        file.seek(0)
-        return import_torch().jit.load(file, map_location=best_device())
-    return _read(file, place)
-
-
-def _read(file: BinaryIO, place: Any) -> Any:
-    file.seek(0)
-    is_zip = file.read(2) == b"PK"
-    file.seek(0)
-    return import_torch().load(file, map_location=place, weights_only=False) if is_zip else pickle.load(file)
-
-
-def change(model: Served, file: BinaryIO) -> Any:
-    with _by_value.scope(model.classes):
-        method, args = _read(file, "cpu")
-    if method == "load_state_dict":
-        return _load_weights(model, *args)
-    if not model.is_module:
-        if method != "train":
-            raise TypeError(f"{model.name} is no torch.nn.Module, so it has no `{method}`")
-    elif method == "train" and any(part.training != args[0] for part in model.target.modules()):
-        model.target.train(*args)
-        model.changed()
-    elif method == "to":
-        before = [weight.dtype for weight in model.target.state_dict().values() if hasattr(weight, "dtype")]
-        model.target.to(*args)
-        if any(dtype.is_floating_point and dtype != args[0] for dtype in before):
-            model.changed()
-    return None
-
-
-def _load_weights(model: Served, weights: Any, strict: bool) -> list[list[str]]:
-    target = model.target
-    if not model.is_module:
-        target.load_state_dict(weights)
-        model.changed()
-        return [[], []]
-    current = target.state_dict()
-    fits = (weights.keys() == current.keys() or not strict) and all(
-        hasattr(value, "dim") and value.shape == getattr(current[name], "shape", None)
-        for name, value in weights.items()
-        if name in current
-    )
-    # PyTorch copies what fits before it complains of the rest.
-    backup = (
-        None
-        if fits
-        else {name: v.to("cpu", copy=True) if hasattr(v, "dim") else v for name, v in current.items()}
-    )
-    try:
-        missing, unexpected = target.load_state_dict(weights, strict)
-    except Exception:
-        if backup is not None:
-            target.load_state_dict(backup)
-        raise
-    model.got_new_weights()
-    return [missing[:200], unexpected[:200]]
+def _forget_edited_modules() -> None:
+    """A model may import a module that its sharer had not, and must get what is on the disk now."""
+    global _last_look
+    since, _last_look = _last_look, time.time()
+    for name, module in list(sys.modules.items()):
+        path = vars(module).get("__file__") if type(module) is type(sys) else None
+        if name != "__main__" and isinstance(path, str) and is_own_module(module):
+            with contextlib.suppress(OSError):
+                if os.stat(path).st_mtime > since:
+                    del sys.modules[name]

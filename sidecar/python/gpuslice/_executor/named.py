@@ -10,17 +10,16 @@ from typing import Any
 import numpy as np
 
 from gpuslice._errors import InvalidCall
-from gpuslice._executor.jobs import Results
 from gpuslice._layout import Array, Leaf
-from gpuslice._structure import as_numpy
-from gpuslice._tensors import describe, is_module
+from gpuslice._structure import Flat, as_leaf
+from gpuslice._tensors import describe, is_module, is_tensor, plain
 
 
 def bind(model: Any, names: Sequence[str], is_declared: bool) -> list[int | str]:
     """For each input, its keyword or its position."""
     try:
         parameters = list(inspect.signature(model.forward if is_module(model) else model).parameters.values())
-    except ValueError:
+    except (TypeError, ValueError):
         parameters = []
     keywords = [p.name for p in parameters if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     # A `**kwargs` beside other parameters would swallow a misspelt name.
@@ -62,7 +61,8 @@ def _outputs(value: Any, path: str) -> Iterator[tuple[str, Any]]:
         yield path or "output0", value
 
 
-def flatten(value: Any, declared: Sequence[str]) -> Results:
+def flatten(value: Any, declared: Sequence[str]) -> tuple[Flat, list[Any]]:
+    """Also, for each leaf, the object that the value held."""
     outputs = dict(_outputs(value, ""))
     if declared and set(declared) <= set(outputs):
         outputs = {name: outputs[name] for name in declared}
@@ -72,7 +72,7 @@ def flatten(value: Any, declared: Sequence[str]) -> Results:
         raise TypeError(f"the model returns {list(outputs)}, and declares the outputs {list(declared)}")
     leaves, values = [], []
     for name, output in outputs.items():
-        output = as_numpy(output)
+        output = plain(output) if is_tensor(output) else as_leaf(output)
         if describe(output) is None:
             output = np.asarray(output, object if isinstance(output, bytes) else None)
         leaf = describe(output)
@@ -80,7 +80,7 @@ def flatten(value: Any, declared: Sequence[str]) -> Results:
             leaf, output = _write_strings(name, output)
         leaves.append(leaf._replace(name=name))
         values.append(output)
-    return Results(b"", tuple(leaves), values)
+    return Flat(b"", tuple(leaves), values), list(outputs.values())
 
 
 def _write_strings(name: str, array: Array) -> tuple[Leaf, Array]:

@@ -1,173 +1,133 @@
-"""From a batch to jobs that are known to change no answer, and from a failed job to smaller ones."""
+"""For each call of a batch: a replay if one is known to be right for it, or else the model's own code."""
 
 from __future__ import annotations
 
-import functools
+import collections
+import threading
 import time
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import TYPE_CHECKING
 
 from gpuslice._executor import models
-from gpuslice._executor.checks import Refused, Undecided, check_batching, check_padding
+from gpuslice._executor.direct import Direct
 from gpuslice._executor.failures import describe, is_out_of_memory
-from gpuslice._executor.jobs import Job, Request
+from gpuslice._executor.jobs import Job, Shape
 from gpuslice._executor.link import Link
-from gpuslice._executor.route import Lane, Route
-from gpuslice._executor.runner import Runner, Spoiled
+from gpuslice._executor.requests import Request
+from gpuslice._executor.route import Route
+from gpuslice._executor.runner import Runner, Turn
 from gpuslice._executor.served import Served
+from gpuslice._raised import headline
 
-Verdict = TypeVar("Verdict")
+if TYPE_CHECKING:
+    from gpuslice._executor.batching.program import Program
 
-# A model may mix rows only for some inputs, so batches are checked again at counts that grow by this factor.
-_RECHECK = 16
 # How long batches stay small after one ran out of memory, in seconds.
 _CAUTION = 60.0
 
 
 class Planner:
-    def __init__(self, link: Link, runner: Runner) -> None:
-        self._link, self._runner = link, runner
+    # The executor's own threads.
+    threads = 1
 
-    def serve(self, model: Served, key: bytes, requests: list[Request]) -> None:
+    def __init__(self, link: Link, model: Served, runner: Runner) -> None:
+        self._link, self._model, self._runner = link, model, runner
+        self._direct = Direct(link, model, runner)
+
+    def serve(self, key: bytes, requests: list[Request]) -> None:
         """Begins or answers every request."""
-        self._runner.unbegun = len(requests)
+        model, runner = self._model, self._runner
+        runner.unbegun = len(requests)
         with model.lock:
             try:
                 route = model.route(key)
+                if route.on_card or model.is_on_host:
+                    _ = runner.card
                 if model.is_on_host:
-                    self._bring_back(model)
+                    self._bring_back()
+                # Another model or a thread may have changed it since its last call.
+                is_exposed = self._direct.another_has_run() or threading.active_count() > Planner.threads
+                if is_exposed and model.has_programs():
+                    self._check_all(requests[0].share)
             except Exception as error:
-                self._runner.check_context(error)
-                return self._fail(requests, describe(error, f"preparing {model.name}"))
-            # An ordinary run must first show that the model keeps no state, and takes rows this long.
-            later = []
-            for request in requests:
-                if (
-                    not model.batches
-                    or not (route.is_stateless or model.is_trusted())
-                    or request.length > route.longest
-                ):
-                    self._attempt(route, route.job([request], request.length))
-                else:
-                    later.append(request)
-            if later:
-                for width, group in self._by_width(route, later).items():
-                    self._serve_group(route, group, width)
+                runner.check_context(error)
+                return self._direct.fail(requests, describe(error, f"preparing {model.name}"))
+            if len(requests) > 1:
+                route.has_company = True
+            self._plan(route, requests)
             model.last_used = time.monotonic()
 
-    def _bring_back(self, model: Served) -> None:
-        self._runner.land_all()
-        _ = self._runner.card
+    def _plan(self, route: Route, requests: list[Request]) -> None:
+        model, pending = self._model, collections.deque(requests)
+        groups: dict[Program, list[Request]] = {}
+        joined: dict[int, list[Request]] = {}
+        replays = (route.on_card and model.replays) or (model.batches and len(requests) > 1)
+        while pending:
+            request, epoch = pending.popleft(), model.epoch
+            program = route.program_for(request) if replays else None
+            if model.unchecked is not None and (program is not None or model.unchecked != request.share):
+                self._check_all(request.share)
+                pending.appendleft(request)
+            elif model.owner is not None and model.owner != request.share:
+                self._runner.unbegun -= 1
+                self._link.again([request])
+            elif program is not None:
+                groups.setdefault(program, []).append(request)
+            elif self._direct.may_join(route) and len(requests) > 1:
+                joined.setdefault(request.length, []).append(request)
+            else:
+                self._direct.run_alone(route, request)
+            if model.epoch != epoch or (model.unchecked is not None and groups):
+                pending.extend(each for group in (*groups.values(), *joined.values()) for each in group)
+                groups, joined = {}, {}
+        epoch = model.epoch
+        for program, group in groups.items():
+            for part in [group] if model.batches else [[request] for request in group]:
+                # A call that a replay handed back may have changed the model.
+                self._replay(route, program, part) if model.epoch == epoch else self._plan(route, part)
+        for group in joined.values():
+            self._direct.run_joined(route, group)
+
+    def _check_all(self, share: int) -> None:
+        with Turn(self._model):
+            self._model.check_all(share, before_dropping=self._runner.land_all)
+
+    def _bring_back(self) -> None:
+        with Turn(self._model):
+            try:
+                return self._model.move_to_card()
+            except Exception as error:
+                if not (is_out_of_memory(error) and models.move_idle_to_host(but=self._model)):
+                    raise
+            self._model.move_to_card()
+
+    def _replay(self, route: Route, program: Program, requests: list[Request]) -> None:
+        """A replay has no effect but its results, so the calls of one that fails can still be run."""
+        model, count, first = self._model, len(requests), requests[0]
+        if count > 1 and count * first.rows > model.row_limit[0] and time.monotonic() < model.row_limit[1]:
+            self._plan(route, requests[: count // 2])
+            return self._plan(route, requests[count // 2 :])
+        if count == 1 and not (route.on_card and model.replays):
+            self._direct.run_alone(route, first, may_record=False)
+            return None
+        shape = program.shapes.get(count)
+        if shape is None:
+            shape = program.shapes[count] = Shape(route, program, first.rows, first.length, count)
         try:
-            return model.move(to_host=False)
+            return self._runner.begin(Job(shape, requests))
         except Exception as error:
-            if not (is_out_of_memory(error) and models.move_idle_to_host(but=model)):
-                model.move(to_host=True)
-                raise
-        model.move(to_host=False)
-
-    def _by_width(self, route: Route, requests: list[Request]) -> dict[int, list[Request]]:
-        if not route.layout.width:
-            return {0: requests}
-        # Padding a lone call pays only by saving graphs.
-        pays = len(requests) > 1 or (route.on_card and route.model.replays and not route.graph_refusal)
-        short = next((request for request in requests if request.length < route.longest), None)
-        if pays and short and route.padded_axes is None and not route.padding_refusal:
-            inputs = route.job([short], short.length).arrays()
-            check = functools.partial(check_padding, inputs=inputs, width=route.longest)
-            route.padded_axes, route.padding_refusal = self._check(route, check, trusting=False)
-            route.model.report()
-        if pays and route.padded_axes is not None:
-            return {route.longest: requests}
-        groups: dict[int, list[Request]] = {}
-        for request in requests:
-            groups.setdefault(request.length, []).append(request)
-        return groups
-
-    def _serve_group(self, route: Route, requests: list[Request], width: int) -> None:
-        if len(requests) > 1:
-            limit, until = route.model.row_limit
-            if sum([request.rows for request in requests]) > limit and time.monotonic() < until:
-                self._serve_group(route, requests[: len(requests) // 2], width)
-                return self._serve_group(route, requests[len(requests) // 2 :], width)
-            job = route.job(requests, width)
-            if self._may_batch(route, job):
-                return self._attempt(route, job)
-        for request in requests:
-            self._attempt(route, route.job([request], width))
-
-    def _may_batch(self, route: Route, job: Job) -> bool:
-        lane = route.lanes.get(job.shape.width) or route.lanes.setdefault(job.shape.width, Lane())
-        lane.count += 1
-        calls = job.requests
-        if not lane.refusal and (lane.count >= lane.next_check or len(calls) > 2 * lane.calls_checked):
-            check = functools.partial(
-                check_batching, inputs=job.arrays(), first_rows=calls[0].rows, last_rows=calls[-1].rows
-            )
-            batched, lane.refusal = self._check(route, check, route.model.is_trusted(), job)
-            if batched or lane.refusal:
-                lane.batched, lane.next_check = batched, lane.count * _RECHECK
-                lane.calls_checked = max(lane.calls_checked, len(calls))
-            route.model.report()
-        # A check that changed the model has taken its own lane away.
-        return lane.batched is not None and route.lanes.get(job.shape.width) is lane
-
-    def _check(
-        self, route: Route, check: Callable[..., Verdict], trusting: bool, job: Job | None = None
-    ) -> tuple[Verdict | None, str]:
-        """The verdict or the refusal, or neither."""
-        self._runner.land_all()
-        try:
-            return check(
-                functools.partial(self._runner.evaluate, route), route.model.judge(route, trusting)
-            ), ""
-        except (Refused, Undecided) as error:
-            cause = error.__cause__
-            self._runner.check_context(cause or error)
-            if job is not None and cause is not None and is_out_of_memory(cause):
-                self._limit_rows(route.model, job)
-            return None, str(error)
-
-    def _attempt(self, route: Route, job: Job, may_retry: bool = True) -> None:
-        try:
-            self._runner.begin(route, job)
-            if job.shape.width > route.longest:
-                # It counts only once the card has taken it too.
-                self._runner.land_all()
-                route.longest = job.shape.width
-            return
-        except Spoiled:
-            raise
-        except BaseException as error:  # Even SystemExit: it is one call's failure.
             self._runner.check_context(error)
-            inputs = ", ".join(map(str, job.shape.inputs.leaves)) or "no tensors"
-            failure = describe(error, f"calling {route.model.name} with {inputs}")
-            lacks_memory = is_out_of_memory(error)
+            lacks_memory, why = is_out_of_memory(error), f"a replay raised {headline(error)}"
         # The traceback has gone by here, and with it the tensors in its frames.
-        self._recover(route, job, failure, lacks_memory and may_retry)
-
-    def _recover(self, route: Route, job: Job, failure: dict[str, object], lacks_memory: bool) -> None:
-        requests, model = job.requests, route.model
         if lacks_memory and models.move_idle_to_host(but=model):
-            self._attempt(route, job)
-        elif len(requests) > 1:
-            if lacks_memory:
-                self._limit_rows(model, job)
-            for half in (requests[: len(requests) // 2], requests[len(requests) // 2 :]):
-                self._attempt(route, route.job(half, job.shape.width))
-        elif job.is_padded:
-            self._attempt(route, route.job(requests, requests[0].length))
-        elif lacks_memory and model.graphs:
-            model.graphs.clear()
-            models.empty_cache()
-            self._attempt(route, job, may_retry=False)
-        else:
-            self._fail(requests, failure)
-
-    def _limit_rows(self, model: Served, job: Job) -> None:
-        model.row_limit = job.shape.rows // 2, time.monotonic() + _CAUTION
-        model.report()
-
-    def _fail(self, requests: Sequence[Request], failure: dict[str, object]) -> None:
-        self._runner.unbegun -= len(requests)
-        self._link.failed(requests, failure)
+            self._replay(route, program, requests)
+        elif lacks_memory and count > 1:
+            model.row_limit = count * first.rows // 2, time.monotonic() + _CAUTION
+            model.report()
+            self._replay(route, program, requests)
+        elif (
+            all([self._direct.run_alone(route, request, may_record=False) for request in requests])
+            and not lacks_memory
+        ):
+            route.discard(program, why)
+            model.graphs.drop({program})
+            model.report()

@@ -1,146 +1,181 @@
-"""One kind of call to one model: how to make it, and what the checks have shown about it."""
+"""One kind of call to one model: how to make it, and the programs that may stand in for it."""
 
 from __future__ import annotations
 
-import functools
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from gpuslice import _by_value, _structure
+from gpuslice._call import LASTING, OPERATION
 from gpuslice._executor import named
-from gpuslice._executor.checks import Batched, with_symbol
-from gpuslice._executor.jobs import Job, Request, Results, Shape
-from gpuslice._executor.replies import Reply
-from gpuslice._layout import LENGTH, Layout, Leaf
-from gpuslice._proxy import LOOK_UP
-from gpuslice._tensors import best_device
+from gpuslice._executor.requests import Request
+from gpuslice._layout import Layout, Leaf, Placement
+from gpuslice._tensors import best_device, is_module
 
 if TYPE_CHECKING:
-    from gpuslice._executor.served import Served
+    from gpuslice._executor.batching.padding import Padded
+    from gpuslice._executor.batching.program import Guards, Program
 
-_MOST_REMEMBERED = 512
+_MOST_SHAPES = 512
+_MOST_PATIENCE = 256
+# The most ways that the calls of one shape may go, by what the model reads from their masks and indices.
+_MOST_WAYS = 4
+# A model is said to keep state once this many calls in a row have changed it. Fewer may fill a cache.
+_STATEFUL = 3
 
 
-class Misfit(Exception):
-    """A job's results are not of the form that the check found, so they cannot be dealt out."""
+class Terms(NamedTuple):
+    target: Any
+    options: dict[str, Any]
+    # Whether tensors go to the card even if their caller had them on the host.
+    wants_card: bool
 
 
-class Lane:
-    """What is known about batches of one width."""
-
-    def __init__(self) -> None:
-        self.batched: Batched | None = None
-        self.refusal = ""
-        self.count = 0
-        # It is checked again at this count of batches, and when a batch has more calls than this.
-        self.next_check = self.calls_checked = 0
+class Way(NamedTuple):
+    guards: Guards | None
+    program: Program
+    # Whether all of it stays right when only the elements of the model's tensors change.
+    is_live: bool
 
 
 class Route:
-    def __init__(self, model: Served, key: bytes) -> None:
-        self.model = model
+    def __init__(self, key: bytes, terms: Terms) -> None:
         self.layout = Layout(key)
-        leaves = self.layout.leaves
-        header, _, self._structure = self.layout.structure.partition(b"\n")
+        leaves, options = self.layout.leaves, terms.options
+        header, _, self.structure = self.layout.structure.partition(b"\n")
         # For each leaf, its keyword or position, unless the structure says that.
-        self._places: Sequence[int | str] | None = None
-        self._is_named = not header
-        if self._is_named:
-            self.member = ""
-            self._places = named.bind(
-                model.target, [leaf.name or "" for leaf in leaves], model.has_declared_inputs
+        self.places: Sequence[int | str] | None = None
+        self.is_named = not header
+        self.number, self.member, keywords, self.autocast, self._were_on_card = json.loads(
+            header or '[0, "", null, [], []]'
+        )
+        if self.is_named:
+            self.places = named.bind(
+                terms.target, [leaf.name or "" for leaf in leaves], bool(options["inputs"])
             )
-        else:
-            self.member, keywords = json.loads(header)
-            if keywords is not None:
-                self._places = [*range(len(leaves) - len(keywords)), *keywords]
-        self._is_positional = self._places == list(range(len(leaves)))
-        has_tensors = any(leaf.kind == "tensor" or leaf.dtype == "bfloat16" for leaf in leaves)
-        self.takes_tensors = (has_tensors or model.takes_tensors) and self.member != LOOK_UP
-        self.device = best_device() if self.takes_tensors else None
-        self.on_card = self.device == "cuda" and all(leaf.kind in ("tensor", "array") for leaf in leaves)
-        self._shapes: dict[tuple[int, int, bool], Shape] = {}
-        # The longest rows that the model has taken. It may have no position past them to pad to.
-        self.longest = 0
-        self.changing_runs = 0
-        self.forget()
+        elif keywords is not None:
+            self.places = [*range(len(leaves) - len(keywords)), *keywords]
+        self.is_operation = self.member.startswith(OPERATION)
+        self._wants_card = terms.wants_card and (not self.is_operation or self.member.startswith(LASTING))
+        # Whether arrays become tensors, and whether the model has not said that it wants that.
+        as_tensors = is_module(terms.target)
+        self.converts = not self.is_operation and (
+            options["tensors"] or (as_tensors and not options["arrays"])
+        )
+        self.guesses = self.converts and not options["tensors"] and not self.is_named
+        self.devices = [self.device_of(number, leaf) for number, leaf in enumerate(leaves)]
+        self.on_card = "cuda" in self.devices
+        self.returns_arrays = self.converts and {leaf.kind for leaf in leaves} == {"array"}
+        self._placements: dict[tuple[int, int], Placement] = {}
+        self._seen: dict[tuple[int, int], None] = {}
+        self.calls = self.changing_calls = 0
+        # Some batch has had several of its calls.
+        self.has_company = False
+        # A watched call did nothing that anyone outside could see.
+        self.is_quiet = False
+        self._ways: dict[tuple[int, int], list[Way]] = {}
+        self.padded: list[Padded] = []
+        # How many calls to let pass before it records again, and how many have.
+        self._patience = self._passed = 0
+        self.forget(only_stale=False)
 
-    def forget(self) -> None:
-        """The model has changed, so all must be shown again."""
-        self.is_stateless = not self.model.is_module
-        self.lanes: dict[int, Lane] = {}
-        self.padded_axes: list[list[int]] | None = None
-        self.padding_refusal = self.graph_refusal = ""
-        self._replies: dict[object, Reply] = {}
+    def device_of(self, number: int, leaf: Leaf) -> str | None:
+        """Where the model gets a leaf as a tensor, or None if it gets an array."""
+        if leaf.kind == "tensor" or (leaf.kind == "array" and (self.converts or leaf.dtype == "bfloat16")):
+            return best_device() if self._wants_card or number in self._were_on_card else "cpu"
+        return None
 
-    def job(self, requests: Sequence[Request], width: int) -> Job:
-        key = sum([request.rows for request in requests]), width, len(requests) > 1
-        shape = self._shapes.get(key)
-        if shape is None:
-            if len(self._shapes) >= _MOST_REMEMBERED:
-                del self._shapes[next(iter(self._shapes))]
-            shape = self._shapes[key] = Shape(self.layout, *key)
-        return Job(shape, requests)
+    def placement(self, rows: int, length: int) -> Placement:
+        """The leaves of one call, as its caller sent them."""
+        found = self._placements.get((rows, length))
+        if found is None:
+            if len(self._placements) >= _MOST_SHAPES:
+                self._placements.clear()
+            found = self.layout.placement(rows, length)
+            if self.layout.stacked:
+                found = Placement([leaf._replace(shape=leaf.shape[1:]) for leaf in found.leaves])
+            self._placements[rows, length] = found
+        return found
 
-    def call(self, leaves: Sequence[Leaf], values: list[Any]) -> Results:
-        """Runs the model once."""
-        kwargs = {}
-        if self._places is None:
-            with _by_value.scope(self.model.classes):
-                args, kwargs = _structure.unflatten(self._structure, leaves, values)
-        else:
-            if self._is_named:
-                values = [
-                    v if leaf.strings is None else named.read_strings(v, leaf.strings)
-                    for v, leaf in zip(values, leaves)
-                ]
-            args = values
-            if not self._is_positional:
-                placed = dict(zip(self._places, values))
-                kwargs = {place: value for place, value in placed.items() if isinstance(place, str)}
-                args = [placed[position] for position in range(len(placed) - len(kwargs))]
-        if self.member == LOOK_UP:
-            result = self.model.look_up(*args)
-        else:
-            target = self.model.target
-            result = (functools.reduce(getattr, self.member.split("."), target) if self.member else target)(
-                *args, **kwargs
-            )
-        if self._is_named:
-            return named.flatten(result, self.model.declared_outputs)
-        structure, results, tensors = _structure.flatten(result)
-        return Results(structure, tuple(results), tensors)
+    def arguments(self, values: Sequence[Any]) -> tuple[list[Any], dict[str, Any]]:
+        placed = dict(zip(self.places or (), values))
+        kwargs = {place: value for place, value in placed.items() if isinstance(place, str)}
+        return [placed[position] for position in range(len(placed) - len(kwargs))], kwargs
 
-    def reply(self, job: Job, results: Results) -> Reply:
-        key = results.structure, results.leaves, job.shape, job.is_padded
-        reply = self._replies.get(key)
-        if reply is None:
-            if len(self._replies) >= _MOST_REMEMBERED:
-                self._replies.clear()
-            stacked = self.layout.stacked and job.shape.is_batch
-            reply = self._replies[key] = Reply(results.structure, self._template(job, results), stacked)
-        return reply
-
-    def _template(self, job: Job, results: Results) -> tuple[Leaf, ...]:
-        shape, template = job.shape, results.leaves
-        if shape.is_batch:
-            batched = self.lanes[shape.width].batched if shape.width in self.lanes else None
-            if (
-                batched is None
-                or (batched.structure, tuple(leaf.filled(shape.rows, 0) for leaf in batched.template))
-                != results[:2]
+    def program_for(self, request: Request) -> Program | None:
+        for guards, program, _ in self._ways.get((request.rows, request.length), ()):
+            if guards is None or guards.hold(
+                self.placement(request.rows, request.length).views(request.segment.memory)
             ):
-                raise Misfit
-            template = batched.template
-        if job.is_padded:
-            axes = self.padded_axes or []
-            widths = [leaf.shape[axis : axis + 1] for leaf, along in zip(template, axes) for axis in along]
-            if (
-                self.padded_axes is None
-                or len(axes) != len(template)
-                or any(w != (shape.width,) for w in widths)
-            ):
-                raise Misfit
-            template = with_symbol(template, axes, LENGTH)
-        return template
+                return program
+        return None
+
+    def programs(self) -> set[Program]:
+        return {way.program for ways in self._ways.values() for way in ways}
+
+    def is_worth_recording(self, request: Request) -> bool:
+        """Not its first call, which may fill caches, and not a shape that may never come again."""
+        shape = request.rows, request.length
+        is_known = shape in self._seen or bool(self.layout.width and self.calls)
+        self._seen[shape] = None
+        if len(self._seen) > _MOST_SHAPES:
+            del self._seen[next(iter(self._seen))]
+        has_room = len(self._ways.get(shape, ())) < _MOST_WAYS and len(self._ways) < _MOST_SHAPES
+        self._passed += 1
+        return (
+            is_known
+            and has_room
+            and self._passed > self._patience
+            and not self.refusal
+            and not self.changing_calls
+        )
+
+    def add(self, request: Request, way: Way) -> None:
+        self._ways.setdefault((request.rows, request.length), []).append(way)
+
+    def refuse(self, why: str) -> None:
+        """The programs that it has stay right, but it gets no more."""
+        self._refusal = why
+
+    def discard(self, program: Program, why: str) -> None:
+        for ways in self._ways.values():
+            ways[:] = [way for way in ways if way.program is not program]
+        if program.width:
+            self.padding_refusal, self.padded = why, []
+        else:
+            self.refuse(why)
+
+    @property
+    def refusal(self) -> str:
+        return "its calls change its state" if self.changing_calls >= _STATEFUL else self._refusal
+
+    def forget(self, only_stale: bool) -> set[Program]:
+        """The model has changed. Returns the programs that may no longer stand in for it."""
+        before = self.programs()
+        for ways in self._ways.values():
+            ways[:] = [way for way in ways if only_stale and way.is_live]
+        self.padded = []
+        if not only_stale:
+            self._refusal = self.padding_refusal = self.graph_refusal = ""
+            self.is_concatenated = False
+            # With `batch: true`: a call's own results, and whether calls could not be put together.
+            self.lone: tuple[int, bytes, tuple[Leaf, ...]] | None = None
+            self.promise_failure = ""
+        dropped = before - self.programs()
+        if dropped:
+            # Recording costs several calls' time, and is wasted on a model that changes again at once.
+            was_used = any(program.shapes for program in dropped)
+            self._patience, self._passed = 0 if was_used else min(4 * self._patience + 1, _MOST_PATIENCE), 0
+        return dropped
+
+    def notes(self, batches: bool, replays: bool) -> list[str]:
+        found = []
+        if batches and self.padding_refusal and not self.padded:
+            found.append(f"is batched only with rows of one length: {self.padding_refusal}")
+        if batches and self.promise_failure:
+            found.append(f"is not batched: {self.promise_failure}")
+        uses_host = not all(program.stays_on_card for program in self.programs())
+        why = self.graph_refusal or self.refusal or ("some of its work is on the host" if uses_host else "")
+        if replays and self.on_card and why:
+            found.append(f"runs without CUDA graphs: {why}")
+        return found

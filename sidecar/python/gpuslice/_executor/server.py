@@ -1,47 +1,154 @@
-"""The executor's loop."""
+"""The executor's loops: one that takes each model's link, and one on each model's thread."""
 
 from __future__ import annotations
 
 import contextlib
+import gc
 import json
 import os
 import socket
+import sys
 import threading
 import time
+import traceback
 from typing import Any, BinaryIO
 
-from gpuslice._executor import loading, models
-from gpuslice._executor.failures import describe
-from gpuslice._executor.jobs import CallerSegment, Request
-from gpuslice._executor.link import Link
+from gpuslice import _scope
+from gpuslice._executor import frameworks, link, loading, models, turns
+from gpuslice._executor.failures import Spoiled, describe, is_out_of_memory
+from gpuslice._executor.journal import Unrestorable
+from gpuslice._executor.link import Closed, Link
 from gpuslice._executor.planner import Planner
-from gpuslice._executor.runner import Runner, Spoiled
+from gpuslice._executor.runner import Runner, Turn
 from gpuslice._executor.served import Served
-from gpuslice._wire import ATTACH, BATCH, CONTROL, DETACH, ENTRY, HEAD, SPIN
+from gpuslice._tensors import loaded_torch
+from gpuslice._wire import BATCH, CONTROL, HEAD, NESTED, SPIN
 
 # What it takes to get the next batch onto the card: seconds, and seconds for each byte of its inputs.
 _LEAD, _LEAD_A_BYTE = 0.000_25, 1 / 25e9
 # How late a sleep may end, and so how long before an event this spins. In seconds.
 _OVERSLEEP = 0.000_3
+# A model's changes are saved after this long without a call, in seconds.
+_IDLE = 0.1
+# How long one model's Python may keep another's waiting, in seconds.
+_SWITCH = 0.000_5
+
+_counting = threading.Lock()
+
+
+def run(first: socket.socket) -> None:
+    """The process ends with this link, at once: the sidecar has all that it has saved."""
+    sys.setswitchinterval(_SWITCH)
+    _scope.serve_imports()
+    frameworks.prepare()
+    first.setblocking(True)
+    with contextlib.suppress(Closed):
+        while True:
+            _, descriptor = link.receive(first)
+            if descriptor is None:
+                sys.exit("gpuslice: the executor has no descriptor left for another model")
+            threading.Thread(
+                target=_serve, args=(Link(socket.socket(fileno=descriptor)),), daemon=True
+            ).start()
+    os._exit(0)
+
+
+def _serve(own: Link) -> None:
+    with _counting:
+        Planner.threads += 1
+    try:
+        _load_and_serve(own)
+    except Closed:
+        pass
+    except Spoiled as spoiled:
+        doing = "running a model, one of whose kernels failed. It starts again with all of its models"
+        own.report(
+            op="spoiled", failure=describe(spoiled.__cause__ or spoiled, doing), begun=list(models.begun)
+        )
+        os._exit(1)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
+    own.close()
+    turns.card.enter(turns.SHARED)
+    gc.collect()
+    turns.card.leave()
+    models.empty_cache()
+    with _counting:
+        Planner.threads -= 1
+
+
+def _load_and_serve(own: Link) -> None:
+    saved: dict[int, BinaryIO] = {}
+    with contextlib.ExitStack() as files:
+        while True:
+            frame, file = own.receive()
+            assert frame[1] == CONTROL
+            order = json.loads(frame[HEAD.size :])
+            if file is not None:
+                files.enter_context(file)
+            if order["op"] == "load":
+                break
+            assert file is not None
+            saved[order["number"]] = file
+        model = _load(own, order, file, saved)
+    if model is None:
+        # Closing it first would be taken for the executor's end.
+        while True:
+            own.receive()
+    server = Server(own, model)
+    models.loaded.append(model)
+    try:
+        model.report()
+        own.report(op="loaded", failure=None)
+        server.run()
+    finally:
+        models.loaded.remove(model)
+        server.close()
+
+
+def _load(
+    own: Link, order: dict[str, Any], file: BinaryIO | None, saved: dict[int, BinaryIO]
+) -> Served | None:
+    turns.card.enter(turns.SHARED)
+    try:
+        for may_retry in (True, False):
+            try:
+                model = Served(own, order, loading.load(order, file), saved)
+                if loaded_torch() is not None and loaded_torch().cuda.is_initialized():
+                    loaded_torch().cuda.current_stream().synchronize()
+                return model
+            except Unrestorable:
+                own.report(op="unrestorable")
+                return None
+            except BaseException as error:
+                if not (may_retry and is_out_of_memory(error) and models.move_idle_to_host()):
+                    own.report(op="loaded", failure=describe(error, f"loading {order['name']}"))
+                    return None
+        return None
+    finally:
+        turns.card.leave()
 
 
 class Server:
-    def __init__(self, link: socket.socket) -> None:
-        self._link = Link(link)
-        self._runner = Runner(self._link)
-        self._planner = Planner(self._link, self._runner)
-        self._segments: dict[int, CallerSegment] = {}
+    def __init__(self, own: Link, model: Served) -> None:
+        self._link, self._model = own, model
+        self._runner = Runner(own, model)
+        self._planner = Planner(own, model, self._runner)
         self._spin = False
 
+    def close(self) -> None:
+        self._runner.close()
+
     def run(self) -> None:
-        try:
-            while True:
-                if self._wait():
-                    self._handle(*self._link.receive())
-        except Spoiled as spoiled:
-            doing = "running a model, one of whose kernels failed. It starts again with all of its models"
-            self._link.report(op="spoiled", failure=describe(spoiled.__cause__ or spoiled, doing))
-            os._exit(1)
+        while True:
+            if self._wait():
+                frame, _ = self._link.receive()
+                if frame[1] == BATCH:
+                    self._spin = bool(frame[2] & SPIN)
+                    if not frame[2] & NESTED:
+                        self._link.has_offered_room = False
+                    self._planner.serve(*self._link.batch(frame))
 
     def _wait(self) -> bool:
         """Lands flights, and returns whether to read a frame.
@@ -49,89 +156,23 @@ class Server:
         There is room for a batch only just before the card needs it. Asking sooner would split the callers
         into more and smaller batches, each with the same fixed cost.
         """
-        link, runner = self._link, self._runner
+        own, runner = self._link, self._runner
         if not runner.flights:
-            link.offer_room()
+            own.offer_room()
             if self._spin:
-                link.spin()
+                own.spin()
+            if self._model.has_chores() and not own.wait(_IDLE):
+                with self._model.lock, Turn(self._model):
+                    self._model.do_chores()
             return True
         if runner.has_landed():
             runner.land()
             return False
         shape, elapsed = runner.flights[0].job.shape, time.monotonic() - runner.since
         left = shape.expected - elapsed
-        if not link.has_offered_room and len(runner.flights) == 1:
+        if not own.has_offered_room and len(runner.flights) == 1:
             left -= _LEAD + shape.inputs.size * _LEAD_A_BYTE
             if left <= 0:
-                link.offer_room()
+                own.offer_room()
         is_long_overdue = elapsed > 2 * shape.expected + 10 * _OVERSLEEP
-        return link.wait(elapsed / 50 if is_long_overdue else (left - _OVERSLEEP) / 2)
-
-    def _handle(self, frame: bytes, file: BinaryIO | None) -> None:
-        _, kind, flags, count, number = HEAD.unpack_from(frame)
-        if kind == BATCH:
-            self._link.has_offered_room, self._spin = False, bool(flags & SPIN)
-            end = HEAD.size + count * ENTRY.size
-            self._serve(number, frame[HEAD.size : end], frame[end:])
-        elif kind == ATTACH and file is not None:
-            self._segments[number] = CallerSegment(file)
-        elif kind == DETACH and number in self._segments:
-            self._segments.pop(number).close()
-        elif kind == CONTROL:
-            self._obey(json.loads(frame[HEAD.size :]), file)
-
-    def _serve(self, number: int, entries: bytes, key: bytes) -> None:
-        requests = [Request(self._segments[entry[0]], *entry) for entry in ENTRY.iter_unpack(entries)]
-        for request in requests:
-            request.segment.reach(request.size)
-        model = models.loaded.get(number)
-        if model is None:
-            self._link.failed(requests, {"code": "unavailable", "message": "the model did not load again"})
-        else:
-            self._planner.serve(model, key, requests)
-
-    def _obey(self, order: dict[str, Any], file: BinaryIO | None) -> None:
-        self._runner.land_all()
-        if order["op"] == "load":
-            # On another thread, so that the other models go on answering.
-            self._runner.is_loading = True
-            threading.Thread(target=self._load, args=(order, file), daemon=True).start()
-        elif order["op"] == "release":
-            models.release(order["model"])
-        elif file is not None:
-            with file:
-                self._change(order["model"], file, order["replay"])
-
-    def _load(self, order: dict[str, Any], file: BinaryIO | None) -> None:
-        failure = None
-        try:
-            classes: dict[str, type] = {}
-            with file or contextlib.nullcontext():
-                model = Served(self._link, order, loading.load(order, file, classes), classes)
-            model.report()
-            models.loaded[model.id] = model
-            del model
-        except BaseException as error:
-            failure = describe(error, f"loading {order['name']}")
-        if failure:
-            with contextlib.suppress(Exception):
-                models.release(order["model"])
-        self._runner.is_loading = False
-        self._link.report(op="loaded", model=order["model"], failure=failure)
-
-    def _change(self, number: int, file: BinaryIO, is_replay: bool) -> None:
-        result = failure = None
-        try:
-            model = models.loaded[number]
-            with model.lock:
-                result = loading.change(model, file)
-                model.report()
-        except Exception as error:
-            self._runner.check_context(error)
-            failure = describe(error, "changing the model")
-        if not is_replay:
-            self._link.report(op="changed", result=result, failure=failure)
-        elif failure:
-            # It must not answer with stale weights.
-            models.release(number)
-            self._link.report(op="loaded", model=number, failure=failure)
+        return own.wait(elapsed / 50 if is_long_overdue else (left - _OVERSLEEP) / 2)

@@ -1,0 +1,196 @@
+"""A change to a model takes effect, lasts, and reaches nobody who shared another."""
+
+import contextlib
+import copy
+import os
+import random
+import types
+
+import gpuslice
+import numpy as np
+import pytest
+import torch
+from nets import Apply, mlp
+from tools import assert_close, assert_same_answers, entry, status, together, wait_until
+from torch import nn
+
+
+def forward(self, x):
+    y = (
+        self.net(x.to(self.net[0].weight.dtype)) * self.config.scale
+        + sum(self.config.offsets)
+        + self.table["bias"]
+    )
+    return self.act(y) + self.shift
+
+
+def build():
+    torch.manual_seed(0)
+    config = types.SimpleNamespace(scale=1.0, offsets=[0.5])
+    model = Apply(forward, net=mlp(8, 8), config=config, table={"bias": 0}, act=torch.tanh)
+    model.register_buffer("shift", torch.zeros(8))
+    return model
+
+
+def polyak(model):
+    for parameter in model.parameters():
+        parameter.data.mul_(0.5).add_(0.1)
+
+
+def descend(model):
+    for parameter in model.parameters():
+        parameter.data -= 0.1
+
+
+def tie(model):
+    model.net[2].bias = model.net[0].bias = nn.Parameter(torch.ones(1))
+    model.net[2].bias = model.net[0].bias
+    model.net[2].bias += 1
+
+
+def wrap(model):
+    model.net[2] = nn.Sequential(model.net[2], nn.ReLU())
+
+
+def write_after_a_load(model):
+    bias = model.net[2].bias
+    model.load_state_dict({"net.2.bias": torch.ones(8)}, strict=False)
+    bias *= 2
+
+
+CHANGES = {
+    "attribute": lambda model: setattr(model.config, "scale", 3.0),
+    "function": lambda model: setattr(model, "act", lambda y: y * 2),
+    "list": lambda model: model.config.offsets.append(1.0),
+    "dict": lambda model: model.table.update(bias=2),
+    "buffer": lambda model: model.register_buffer("shift", torch.ones(8)),
+    "row": lambda model: model.net[2].weight[0].zero_(),
+    "item": lambda model: model.shift.__setitem__(slice(2), 5.0),
+    "weights": lambda model: model.net.state_dict()["2.bias"].add_(1),
+    "initialiser": lambda model: model.apply(
+        lambda part: type(part) is nn.Tanh or [nn.init.constant_(p, 0.1) for p in part.parameters(False)]
+    ),
+    "vector": lambda model: nn.utils.vector_to_parameters(torch.linspace(-1, 1, 552), model.parameters()),
+    "part": lambda model: model.net.load_state_dict({"2.bias": torch.ones(8)}, strict=False),
+    "type": lambda model: model.double(),
+    "layer": lambda model: model.net.append(nn.ReLU()),
+    "deletion": lambda model: model.net.__delitem__(1),
+    **{function.__name__: function for function in (polyak, descend, tie, wrap, write_after_a_load)},
+}
+
+
+def crash():
+    restarts = status()["engine"]["restarts"]
+    with contextlib.suppress(gpuslice.Unavailable):
+        gpuslice.share(lambda: os._exit(1))()
+    wait_until(lambda: status()["engine"]["restarts"] > restarts)
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_change_through_the_proxy_counts_in_the_next_batch(name):
+    local, calls = build(), list(torch.randn(6, 1, 8))
+    shared, before = gpuslice.share(local), local(calls[0])
+    assert_same_answers(shared, local, calls)
+    CHANGES[name](local), CHANGES[name](shared)
+    assert local(calls[0]).tolist() != before.tolist()
+    assert_same_answers(shared, local, calls)
+
+
+def learn(self, x):
+    self.calls += 1
+    self.history.append(x + self.draws.random())
+    self.mean += x.cpu().numpy()
+    self.norm(torch.stack([x, x * 3]))
+    return self.calls, sum(self.history), self.mean.tolist(), self.norm.running_mean.clone()
+
+
+def test_changes_by_proxies_and_by_calls_survive_restarts():
+    x = torch.randn(1, 8)
+    pairs = {name: (build(), gpuslice.share(build(), name=name)) for name in CHANGES}
+    for name, pair in pairs.items():
+        list(map(CHANGES[name], pair))
+    learner = Apply(
+        learn, calls=0, history=[], draws=random.Random(1), mean=np.zeros(8), norm=nn.BatchNorm1d(8)
+    ).train()
+    shared = gpuslice.share(learner)
+    for _ in range(2):
+        for _ in range(3):
+            assert_close(shared(x[0]), learner(x[0]))
+        # Any operation of a proxy's waits for the changes to be saved.
+        assert shared.calls == learner.calls
+        crash()
+    assert_close(shared(x[0]), learner(x[0]))
+    assert_close(
+        {name: pair[1](x) for name, pair in pairs.items()}, {name: pair[0](x) for name, pair in pairs.items()}
+    )
+
+
+def test_a_change_that_cannot_be_saved_is_never_silently_lost():
+    shared = gpuslice.share(
+        Apply(lambda self: next(vars(self).setdefault("numbers", (n for n in range(9))))), name="lost"
+    )
+    assert [shared(), shared()] == [0, 1]
+    wait_until(lambda: "would be lost" in str(entry("lost")["notes"]))
+    crash()
+    with pytest.raises(gpuslice.Unavailable, match="were lost when the executor restarted"):
+        shared()
+
+
+def test_what_cannot_be_written_through_raises():
+    shared = gpuslice.share(Apply(forward, table=np.zeros(2), net=mlp(), config=types.SimpleNamespace()))
+    for array in (shared.table, shared.net[0].bias.numpy()):
+        with pytest.raises(ValueError, match="read-only"):
+            array[0] = 1
+    config, shared.config = shared.config, None
+    with pytest.raises(gpuslice.InvalidCall, match="no longer part"):
+        config.scale = 2
+
+
+def test_a_hook_runs_in_its_caller_until_it_is_removed():
+    def features(model):
+        seen = []
+        handle = model[0].register_forward_hook(
+            lambda module, inputs, output: seen.append(output) or output * 2
+        )
+        hooked = model(torch.ones(1, 8))
+        handle.remove()
+        return seen, hooked, model(torch.ones(1, 8))
+
+    local = mlp()
+    assert_close(features(gpuslice.share(local)), features(local))
+
+
+def test_a_load_that_fails_halfway_changes_nothing():
+    local, x = mlp(), torch.randn(1, 8)
+    shared, weights = gpuslice.share(local), copy.deepcopy(mlp().state_dict())
+    weights["2.weight"] = weights["2.weight"].to_sparse()
+    with pytest.raises(RuntimeError):
+        shared.load_state_dict(weights)
+    assert_close(shared(x), local(x))
+
+
+def copies():
+    return sum(model["name"].startswith("equal") for model in status()["engine"]["models"])
+
+
+def test_equal_models_are_one_copy_until_one_of_them_changes():
+    local, calls = build(), list(torch.randn(4, 1, 8))
+    first, second, third = (gpuslice.share(build(), name="equal") for _ in range(3))
+    for shared in (first, second, third):
+        assert_same_answers(shared, local, calls)
+    assert copies() == 1
+    second.config.scale = 0.0
+    for shared in (first, third, gpuslice.model("equal")):
+        assert_same_answers(shared, local, calls)
+    assert (copies(), second.config.scale) == (2, 0)
+
+
+@pytest.mark.parametrize("size", [1, 1 << 18], ids=["small", "large"])
+def test_equal_models_with_state_each_count_their_own_calls(size):
+    def tally(self, x):
+        self.counts[-1] += 1
+        return int(self.counts[-1])
+
+    pair = [gpuslice.share(Apply(tally, counts=np.zeros(size))) for _ in range(2)]
+    for shared in pair:
+        assert sorted(together(shared, [torch.ones(1)] * 5, rounds=1)[0]) == [1, 2, 3, 4, 5]

@@ -1,0 +1,216 @@
+"""Arguments that behave as in a local call: what the receiver changes in its copies is done to the originals.
+
+A call sends them to the executor, and a callback sends them the other way.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuslice._errors import InvalidCall
+from gpuslice._layout import Array, Leaf
+from gpuslice._objects import Change, Graph, Node
+from gpuslice._patches import Patch
+from gpuslice._raised import Raised
+from gpuslice._scope import Scope
+from gpuslice._structure import Filler, Flattener, Resolve, as_leaf
+from gpuslice._tensors import describe, is_dense, is_tensor, loaded_torch, to_array, to_tensor
+
+# In a reference: an object that the sender has, by its place in the pickle or among the leaves.
+OBJECT, LEAF = "sent object", "sent leaf"
+
+
+class Outcome(NamedTuple):
+    """Takes the place of a result, unless that is all there is to tell."""
+
+    value: Any = None
+    raised: Raised | None = None
+    patches: Sequence[Patch] = ()
+    # The number of each leaf that has changed, and what it now holds.
+    rewritten: Sequence[tuple[int, Any]] = ()
+    draws: dict[str, Any] | None = None
+
+
+def argument_with(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
+    """Names the argument that holds an object."""
+    for name, value in (*enumerate(args, 1), *kwargs.items()):
+        if id(target) in Graph(value, code=False).nodes:
+            return f"argument {name}"
+    return "an argument"
+
+
+class Sent:
+    """The sender's side."""
+
+    __slots__ = ("_flattener", "_objects", "args", "kwargs", "originals")
+
+    def __init__(
+        self, args: Sequence[Any], kwargs: dict[str, Any], originals: Sequence[Any], by: Flattener | None
+    ) -> None:
+        self.args, self.kwargs, self.originals, self._flattener = args, kwargs, originals, by
+        self._objects: dict[int, Any] = {}
+
+    def resolve(self, reference: tuple[Any, ...]) -> Any:
+        if reference[0] == LEAF:
+            return self.originals[reference[1]]
+        if not self._objects and self._flattener is not None:
+            self._objects = dict(self._flattener.memo.copy().values())
+        return self._objects[reference[1]]
+
+    def take(self, outcome: Outcome) -> None:
+        for number, _ in outcome.rewritten:
+            self._check_writable(self.originals[number])
+        for number, value in outcome.rewritten:
+            _overwrite(self.originals[number], value)
+        for patch in outcome.patches:
+            patch.apply()
+
+    def _check_writable(self, target: Any) -> None:
+        if any(other is not target and _overlap(target, other) for other in self.originals):
+            problem = "shares its memory with another argument; pass a copy"
+        elif not is_tensor(target) and not (isinstance(target, np.ndarray) and target.flags.writeable):
+            problem = "cannot be written here; pass a writable numpy array or a tensor"
+        else:
+            return
+        where = argument_with(target, self.args, self.kwargs)
+        raise InvalidCall(f"the call changed {where} in place, which {problem}")
+
+
+def _overlap(first: Any, second: Any) -> bool:
+    one, other = _addresses(first), _addresses(second)
+    return one is not None and other is not None and bool(np.shares_memory(one, other))
+
+
+def _addresses(value: Any) -> Array | None:
+    """An array that lies where the value does. It must not be read, as that may be on a card."""
+    if not is_tensor(value):
+        return value if isinstance(value, np.ndarray) else None
+    size = value.element_size()
+    interface = {
+        "data": (value.data_ptr(), True),
+        "shape": tuple(value.shape),
+        "strides": tuple(step * size for step in value.stride()),
+        "typestr": f"|V{size}",
+    }
+    return np.asarray(type("Place", (), {"__array_interface__": interface})()) if value.numel() else None
+
+
+def _overwrite(target: Any, value: Any) -> None:
+    if not is_tensor(target):
+        target[...] = value.cpu().numpy() if is_tensor(value) else value
+        return
+    torch = loaded_torch()
+    with torch.inference_mode() if target.is_inference() else torch.no_grad():
+        value = torch.as_tensor(value)
+        if target.shape != value.shape:
+            # Its storage cannot grow, now that numpy has seen it.
+            target.set_(target.new_empty(value.shape))
+        target.copy_(value)
+
+
+def own_copy(view: Array, leaf: Leaf, device: Any) -> Any:
+    """A leaf in memory of its own: a tensor on `device`, or with none an array."""
+    if device is None:
+        return view.copy()
+    return to_tensor(view, leaf).to(device, copy=True)
+
+
+def _differs(value: Any, before: Any) -> bool:
+    if value.shape != before.shape or value.dtype != before.dtype:
+        return True
+    if isinstance(value, np.ndarray):
+        if value.nbytes < 1 << 16:
+            return bool(value.tobytes() != before.tobytes())
+        bits = f"u{min(value.itemsize, 8)}"
+        return not np.array_equal(np.ravel(value).view(bits), np.ravel(before).view(bits))
+    torch = loaded_torch()
+    return not torch.equal(*(each.contiguous().view(-1).view(torch.uint8) for each in (value, before)))
+
+
+class Received:
+    """The receiver's side. `values` are its own copies of the leaves, and `views` show them as they came."""
+
+    def __init__(self, values: Sequence[Any], views: Sequence[Array]) -> None:
+        self._values = values
+        self._before = [
+            as_leaf(value).clone() if is_tensor(value) and value.is_cuda else view
+            for value, view in zip(values, views)
+        ]
+        self._graph: Graph | None = None
+        self._places: dict[int, int] = {}
+        self._leaves: dict[int, tuple[str, int]] = {}
+        self.args: Sequence[Any] = ()
+        self.kwargs: dict[str, Any] = {}
+
+    def fill(self, structure: bytes, scope: Scope, resolve: Resolve, is_watched: bool = True) -> Any:
+        """The value. What `resolve` gives is no copy, so changes to that are not written back."""
+        skipped = list(self._values)
+
+        def noted(reference: Any) -> Any:
+            skipped.append(resolve(reference))
+            return skipped[-1]
+
+        filler = Filler(structure, self._values, scope, noted)
+        value = filler.load()
+        if not is_watched:
+            return value
+        self._graph = Graph(value, code=False, skipped=skipped)
+        self._filled = filler.memo.copy()
+        self._places = {
+            id(each): place for place, each in self._filled.items() if id(each) in self._graph.nodes
+        }
+        self._versions = [
+            (node, _version(node.value)) for node in self._graph.tensors if not is_dense(node.value)
+        ]
+        return value
+
+    def changes(self) -> tuple[list[Patch], list[tuple[int, Any]]]:
+        rewritten = []
+        for number, (value, before) in enumerate(zip(self._values, self._before)):
+            now = elements = as_leaf(value)
+            if is_tensor(now) and not is_tensor(before):
+                now = to_array(now, describe(now))  # type: ignore[arg-type]
+            if _differs(now, before):
+                rewritten.append((number, elements.detach() if is_tensor(elements) else elements[...]))
+        patches = [] if self._graph is None else self._patches(self._graph)
+        if patches or rewritten:
+            self._leaves = {id(value): (LEAF, number) for number, value in enumerate(self._values)}
+        return patches, rewritten
+
+    def _patches(self, graph: Graph) -> list[Patch]:
+        changes = graph.changes(graph.opaque)
+        changes.update(
+            {node: Change(hidden=True) for node, was in self._versions if _version(node.value) != was}
+        )
+        # The sender may have pickled a stand-in for an object, so each holder is pointed at it again.
+        for node in list(changes):
+            while node.parent is not None:
+                is_item = node.key is None and node.parent.items is not None
+                changes.setdefault(node.parent, Change()).add(Change([node.key] if node.key else (), is_item))
+                node = node.parent
+        return [
+            self._patch(node, change) for node, change in changes.items() if id(node.value) in self._places
+        ]
+
+    def _patch(self, node: Node, change: Change) -> Patch:
+        try:
+            if change.hidden and is_tensor(node.value):
+                raise TypeError("it is not a dense tensor")
+            return change.patch(node.value)
+        except Exception as error:
+            raise self.cannot_write_back(node.value, error) from None
+
+    def cannot_write_back(self, target: Any, cause: object) -> InvalidCall:
+        where = argument_with(target, self.args, self.kwargs)
+        return InvalidCall(f"the call changed {where} in place, and that cannot be written back ({cause})")
+
+    def refer(self, value: Any) -> tuple[str, int] | None:
+        place = self._places.get(id(value))
+        return self._leaves.get(id(value)) if place is None else (OBJECT, place)
+
+
+def _version(tensor: Any) -> int:
+    return 0 if tensor.is_inference() else int(tensor._version)

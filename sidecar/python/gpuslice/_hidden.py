@@ -1,0 +1,78 @@
+"""The state of opaque objects: arrays, generators and other native ones."""
+
+from __future__ import annotations
+
+import array
+import copy
+import pickle
+import random
+import types
+import zlib
+from typing import Any
+
+import numpy as np
+
+from gpuslice._tensors import is_tensor, loaded_torch, plain
+
+
+def hidden_state(value: Any) -> Any:
+    """What an opaque object holds, in a form that `set_hidden_state` takes. It may raise."""
+    if is_tensor(value):
+        return plain(value)
+    if isinstance(value, (np.ndarray, bytearray, array.array)):
+        return copy.copy(value)
+    if isinstance(value, np.random.Generator):
+        return value.bit_generator.state
+    if isinstance(value, random.Random):
+        return value.getstate()
+    if hasattr(value, "get_state") and hasattr(value, "set_state"):
+        return value.get_state()
+    if not hasattr(value, "__setstate__"):
+        raise TypeError(f"the state of a {type(value).__name__} cannot be set")
+    return value.__reduce_ex__(4)[2]
+
+
+def set_hidden_state(value: Any, state: Any) -> None:
+    if is_tensor(value):
+        value.data = state
+    elif isinstance(value, np.ndarray):
+        value[...] = state
+    elif isinstance(value, (bytearray, array.array)):
+        value[:] = state
+    elif isinstance(value, np.random.Generator):
+        value.bit_generator.state = state
+    elif isinstance(value, random.Random):
+        value.setstate(state)
+    elif hasattr(value, "get_state") and hasattr(value, "set_state"):
+        value.set_state(state.cpu() if is_tensor(state) else state)
+    else:
+        value.__setstate__(state)
+
+
+def fingerprint(value: Any) -> tuple[int, object] | None:
+    """How many bytes it takes to tell whether an opaque object has changed, and what to compare."""
+    home, name = type(value).__module__, type(value).__name__
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        if not value.flags.writeable and not isinstance(value.base, np.ndarray):
+            return 0, None
+        return value.nbytes, (value.shape, zlib.crc32(np.ravel(value, "K").view(np.uint8).data))
+    if home == "itertools" or type(value) is types.GeneratorType:
+        # A count shows where it is. Nothing shows whether the others have moved on.
+        return 0, repr(value) if name == "count" else object()
+    if home == "tokenizers" and name == "Tokenizer":
+        # Its padding and truncation are set anew for each text.
+        return 0, value.get_vocab_size()
+    if name == "ScriptModule" and home.startswith("torch"):
+        return 0, [id(each) if is_tensor(each) else repr(each) for each in script_attributes(value)]
+    try:
+        is_torch_generator = type(value) is getattr(loaded_torch(), "Generator", None)
+        data = value.get_state().numpy().tobytes() if is_torch_generator else pickle.dumps(value, 4)
+    except Exception:
+        return None
+    return len(data), zlib.crc32(data)
+
+
+def script_attributes(script: Any) -> list[Any]:
+    torch = loaded_torch()
+    found = torch._C._jit_debug_module_iterators(script)["named_attributes"]
+    return [value for _, value in found if not isinstance(value, torch.ScriptObject)]

@@ -1,0 +1,48 @@
+"""Making the change that one object has had to a copy of it."""
+
+from __future__ import annotations
+
+import collections
+import types
+from typing import Any, NamedTuple
+
+from gpuslice._hidden import set_hidden_state
+from gpuslice._kinds import CONTAINERS, slot_names
+
+
+class Patch(NamedTuple):
+    """Makes a copy of an object hold what that now holds."""
+
+    target: Any
+    attributes: dict[str, Any]
+    deleted: list[str]
+    items: list[Any] | None
+    hidden: tuple[Any, ...]
+
+    def apply(self) -> None:
+        target = self.target
+        is_direct = isinstance(target, (type, types.CellType))
+        for name in self.deleted:
+            (delattr if is_direct else object.__delattr__)(target, name)
+        for name, value in self.attributes.items():
+            if is_direct:
+                setattr(target, name, value)
+            elif name in slot_names(type(target)):
+                object.__setattr__(target, name, value)
+            else:
+                vars(target)[name] = value
+        if self.items is not None:
+            _set_items(target, self.items)
+        if self.hidden:
+            set_hidden_state(target, *self.hidden)
+
+
+def _set_items(target: Any, items: list[Any]) -> None:
+    """Past a subclass's own methods, which have already had their say."""
+    base: Any = next(each for each in (collections.OrderedDict, *CONTAINERS) if isinstance(target, each))
+    base.clear(target)
+    if isinstance(target, dict):
+        for key, value in zip(items[::2], items[1::2]):
+            base.__setitem__(target, key, value)
+    else:
+        (base.update if base is set else base.extend)(target, items)
