@@ -26,6 +26,7 @@ RATIOS = [
     ("Requests/s against 40 copies", "shared", "copies", "rate", "at least 6"),
     ("Against 40 copies under MPS", "shared", "mps", "rate", "at least 2.2"),
     ("Against a batch-32 graph with no transport", "shared", "graph", "rate", "at least 0.9"),
+    ("Against another build", "shared", "other", "rate", "at least 0.95"),
     ("Card memory against 40 copies", "shared", "copies", "MiB", "at most 0.05"),
     ("One worker's latency against its own eager copy", "alone", "eager", "microseconds", "at most 0.5"),
 ]
@@ -85,6 +86,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="*", choices=MODELS, default=MODELS)
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=SETUPS)
+    parser.add_argument("--beside", metavar="GPUSLICE", help="another build's program, to measure too")
     chosen = parser.parse_args()
 
     def steps(*setups: str) -> list[str]:
@@ -97,6 +99,12 @@ def main() -> None:
     shared = [[step] for step in steps("shared")] or [[]]
     for own in [*shared[:-1], shared[-1] + nothing]:
         measure(figures, run, own)
+    for step in steps("shared") if chosen.beside else ():
+        other: Figures = {}
+        measure(other, [chosen.beside, *run[1:]], [step])
+        figures.update(
+            {(model, "other"): found for (model, setup), found in other.items() if setup == "shared"}
+        )
     measure(figures, [], steps("graph", "eager", "copies"))
     if steps("mps"):
         with mps() as folder:

@@ -17,7 +17,7 @@ import torch
 
 WORKERS = int(os.environ.get("WORKERS", 40))
 SECONDS = 4
-# The engine first checks the model, and captures a graph for each size of batch and length of row.
+# The engine first records the model's calls, and captures a graph for each size of batch and length of row.
 ENGINE_WARM_UP = {"resnet": 8, "encoder": 14, "policy": 3}
 fork = multiprocessing.get_context("fork")
 # A child's standard input is replaced, and it too waits for lines.
