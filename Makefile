@@ -36,7 +36,7 @@ demo: $(TOOLS)
 
 test: dist-pod simulator
 	cargo test --locked --workspace
-	$(VENV)/bin/pytest -q -n 4 --dist worksteal e2e/simulator e2e/local
+	$(VENV)/bin/pytest -q -n 4 --dist worksteal lint e2e/simulator e2e/local
 	e2e/engine/run
 
 e2e: dist simulator
@@ -45,9 +45,10 @@ e2e: dist simulator
 lint: $(TOOLS)
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+	$(VENV)/bin/python lint/cycles.py api/src plugin/src sidecar/src sidecar/ledger/src
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
-	$(VENV)/bin/mypy sidecar/python sidecar/shim/src/frameworks.py packaging
+	$(VENV)/bin/mypy sidecar/python sidecar/shim/src/frameworks.py packaging lint/cycles.py
 	MYPYPATH=e2e/demo/standin $(VENV)/bin/mypy e2e/demo/*.py e2e/demo/standin/torch
 	$(VENV)/bin/mypy e2e/kit/*.py e2e/kit/cluster e2e/benchmarks/*.py e2e/gpu/kubelet e2e/cluster/conftest.py \
 		e2e/cluster/workloads e2e/kit/programs/orders.py

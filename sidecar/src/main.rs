@@ -18,6 +18,7 @@ mod policy;
 mod port;
 mod reclaim;
 mod run;
+mod runs;
 mod shim;
 mod sidecar;
 mod stage;

@@ -2,12 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use gpuslice_api::names::FOLDER_VARIABLE;
 use gpuslice_api::{Bytes, Folder, Grant};
 use gpuslice_ledger::{Ledger, Snapshot, Summary, read_grant};
-
-use crate::run;
 
 #[derive(Clone)]
 pub struct Pod {
@@ -24,25 +22,6 @@ pub fn own_folder() -> Option<Folder> {
 impl Pod {
     pub fn open(folder: Folder) -> Result<Self> {
         Ok(Self { grant: read_grant(&folder)?, ledger: Ledger::open(&folder.ledger_file())?, folder })
-    }
-
-    /// The one that this process is in. From another terminal, the user's only run.
-    pub fn find() -> Result<Self> {
-        if let Some(folder) = own_folder() {
-            return Self::open(folder);
-        }
-        let mut runs = run::in_progress();
-        match (runs.pop(), runs.is_empty()) {
-            (Some(only), true) => Ok(only),
-            (Some(last), false) => {
-                let choice = |run: &Self| format!("\n  {FOLDER_VARIABLE}={}", run.folder.root().display());
-                let choices: String = runs.iter().chain([&last]).map(choice).collect();
-                bail!("you have several runs; choose one by setting one of these:{choices}")
-            }
-            (None, _) => bail!(
-                "this is not a gpuslice pod, and you have no run; start one with `gpuslice run --memory 4Gi -- COMMAND`"
-            ),
-        }
     }
 
     /// Takes up a replaced grant. While it is missing or damaged, the last one holds.

@@ -20,7 +20,7 @@ const POLL: Duration = Duration::from_millis(2);
 const PARK_PATIENCE: Duration = Duration::from_secs(120);
 
 pub fn now(depth: Option<Depth>, force: bool) -> Result<ExitCode> {
-    let pod = Pod::find()?;
+    let pod = crate::runs::find()?;
     let setting = pod.ledger.pacing().reclaim;
     ensure!(setting != Reclaim::Off, "reclaim is off here; set it to caches or processes");
     let allowed = if setting == Reclaim::Processes { Depth::Park } else { Depth::Caches };

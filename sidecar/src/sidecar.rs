@@ -26,7 +26,7 @@ const GRANT_TICK: Duration = Duration::from_secs(1);
 pub fn serve(arguments: &SidecarArguments) -> Result<ExitCode> {
     let settings = arguments.settings.read(&[])?;
     let pacing = Pacing::from(&settings);
-    let mut pod = Pod::find()?;
+    let mut pod = crate::runs::find()?;
     let (asked, granted) = (settings.cards, pod.grant.cards().len());
     ensure!(
         asked == granted,

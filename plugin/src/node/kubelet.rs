@@ -16,8 +16,8 @@ use self::device_plugin::registration_client::RegistrationClient;
 pub use self::device_plugin::*;
 use self::pod_resources::Everything;
 use self::pod_resources::pod_resources_lister_client::PodResourcesListerClient;
-use super::owners::Holder;
-use super::resource::{ABILITIES, Resource};
+use super::pairing::Ids;
+use super::resource::Resource;
 
 #[allow(dead_code)]
 mod device_plugin {
@@ -35,12 +35,25 @@ const RATE_PAUSE: Duration = Duration::from_millis(20);
 /// PodResources wraps each id in an entry of its own, so its list can be larger than the one we offer.
 const MAX_POD_LIST: usize = 32 << 20;
 
+/// What both of our resources ask of the kubelet.
+pub const ABILITIES: Abilities = Abilities { pre_start: true, preferred_allocation: true };
+
 /// Where the kubelet listens.
 pub struct Kubelet {
     pub plugin_dir: PathBuf,
     pod_resources_dir: PathBuf,
     /// The last list of pods, and when it was asked for. Callers take turns with it.
     latest: Mutex<Option<(Instant, Arc<Vec<Holder>>)>>,
+}
+
+/// A pod that has not ended, with all that its containers hold.
+#[derive(Default)]
+pub struct Holder {
+    /// Its namespace and name.
+    pub pod: String,
+    pub slices: Ids,
+    pub tokens: Ids,
+    pub foreign: Vec<Foreign>,
 }
 
 /// A device of another plugin's.

@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use super::api::{Pod, Pods};
 use super::kubelet::Choice;
-use super::owners::Holder;
+use super::kubelet::Holder;
 use super::placement::{self, Rooms};
 use super::store::Entry;
 use super::{Node, slice};

@@ -2,11 +2,6 @@
 
 use gpuslice_api::names::{ACCESS_RESOURCE, SLICES_RESOURCE};
 
-use super::kubelet::Abilities;
-
-/// What both ask of the kubelet.
-pub const ABILITIES: Abilities = Abilities { pre_start: true, preferred_allocation: true };
-
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Resource {
     Slices,

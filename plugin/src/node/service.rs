@@ -6,11 +6,12 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
 
+use super::kubelet::ABILITIES;
 use super::kubelet::{
     Abilities, Choices, DeviceList, DevicePlugin, Handovers, Nothing, Selection, Selections,
 };
 use super::pairing::Ids;
-use super::resource::{ABILITIES, Resource};
+use super::resource::Resource;
 use super::{Node, handover, owners, preference, survey};
 
 /// Our end of one of the kubelet's watches on the device list.

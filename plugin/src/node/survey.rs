@@ -9,8 +9,9 @@ use tokio::time::{sleep, timeout};
 
 use super::api::Pods;
 use super::kubelet::Foreign;
+use super::kubelet::Holder;
 use super::offer::{Claims, Offer};
-use super::owners::{self, Holder};
+use super::owners;
 use super::resource::Resource;
 use super::rivals::Rivals;
 use super::sweep::Sweep;

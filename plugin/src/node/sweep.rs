@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 
-use super::owners::{self, Holder};
+use super::kubelet::Holder;
+use super::owners;
 use super::store::Store;
 
 /// How long a folder must have had no owner. One list may be older than the folder, or be made while a

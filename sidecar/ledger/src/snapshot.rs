@@ -8,8 +8,8 @@ use gpuslice_api::Bytes;
 use crate::layout::Slot;
 use crate::life::{Life, Phase};
 use crate::{
-    Arrival, Blocker, Flags, Kind, Ledger, Note, Outcome, Pending, State, Step, Want, account, now, orders,
-    wants,
+    Arrival, Blocker, Flags, Holding, Kind, Ledger, Note, Outcome, Pending, State, Step, Want, account, now,
+    orders, wants,
 };
 
 /// The ledger at about one moment. Processes go on while it is read, so its parts may disagree slightly.
@@ -56,31 +56,6 @@ pub struct Process {
     pub host_resident: Bytes,
     /// What it holds, by the card's index in the grant.
     pub cards: Vec<Holding>,
-}
-
-/// What one process holds on one card.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Holding {
-    /// Its charge: the kinds, and room reserved for calls in progress.
-    pub total: Bytes,
-    /// By kind, in the order of [`Kind::ALL`].
-    pub kinds: [Bytes; Kind::ALL.len()],
-    /// What a shrink would give back.
-    pub shrinkable: Bytes,
-    /// What a shrink or a park gave back, and a wake will need.
-    pub away: Bytes,
-}
-
-impl Holding {
-    /// What is held as `kind`.
-    pub fn of(&self, kind: Kind) -> Bytes {
-        self.kinds.get(kind as usize).copied().unwrap_or_default()
-    }
-
-    /// What the program asked for, as against what its contexts cost.
-    pub fn data(&self) -> Bytes {
-        self.kinds.iter().copied().sum::<Bytes>() - self.of(Kind::Context)
-    }
 }
 
 impl Process {

@@ -57,7 +57,7 @@ pub fn keep(detach: bool, flags: &[String]) -> Result<ExitCode> {
         own_program().args(["keep", "--"]).args(flags).spawn()?;
         return Ok(ExitCode::SUCCESS);
     }
-    let pod = Pod::find()?;
+    let pod = crate::runs::find()?;
     let sidecar =
         |errors: Stdio| own_program().arg("sidecar").args(flags).stdout(Stdio::null()).stderr(errors).spawn();
     let mut child = sidecar(Stdio::piped())?;

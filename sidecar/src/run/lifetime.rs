@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use gpuslice_ledger::Stat;
 
-use super::folders::has_members;
 use crate::pod::Pod;
+use crate::runs::has_members;
 
 /// How often the machine's processes are searched, while a command's children outlive it.
 const SEARCH_EVERY: Duration = Duration::from_millis(500);

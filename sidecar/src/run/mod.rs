@@ -4,7 +4,6 @@
 //! status are its own. The sidecar runs detached, and removes the run's folder when the last process ends.
 
 mod audit;
-mod folders;
 mod keeper;
 mod lifetime;
 
@@ -17,12 +16,11 @@ use gpuslice_api::{Folder, Grant, Key, Settings};
 use tempfile::TempDir;
 
 pub use self::audit::watch as audit;
-pub use self::folders::in_progress;
 pub use self::keeper::keep;
 pub use self::lifetime::Lifetime;
 use crate::cli::RunArguments;
 use crate::shim::Environment;
-use crate::{cards, child, installed, pod, stage};
+use crate::{cards, child, installed, pod, runs, stage};
 
 /// The exit statuses of `env`.
 pub const OWN_FAILURE: u8 = 125;
@@ -40,7 +38,7 @@ pub fn prepare(settings: &Settings, named: &[String]) -> Result<Prepared> {
     let cards = if settings.cards == 0 { Vec::new() } else { cards::list(&cards::nvml()?)? };
     let grant: Grant =
         cards::choose(&cards, settings, named, std::env::var("CUDA_VISIBLE_DEVICES").ok().as_deref())?;
-    let files = folders::create()?;
+    let files = runs::create()?;
     let folder = Folder::at(files.path());
     stage::grant_and_ledger(&folder, &grant)?;
     std::os::unix::fs::symlink(std::env::current_exe()?, folder.program())?;

@@ -86,7 +86,7 @@ pub struct StepReport {
 }
 
 pub fn show(json: bool) -> Result<ExitCode> {
-    let report = Report::of(&Pod::find()?);
+    let report = Report::of(&crate::runs::find()?);
     let text = if json { serde_json::to_string_pretty(&report)? + "\n" } else { report.to_string() };
     io::stdout().write_all(text.as_bytes())?;
     Ok(ExitCode::SUCCESS)

@@ -32,7 +32,7 @@ pub fn watch() -> Result<ExitCode> {
         );
         return Ok(shown);
     }
-    let mut pod = Pod::find()?;
+    let mut pod = crate::runs::find()?;
     let mut screen = Screen::take()?;
     let mut view = View::new(Report::of(&pod));
     let mut read = Instant::now();

@@ -7,16 +7,10 @@ use serde_json::{Value, json};
 
 use super::Injection;
 use super::edit::{list, remove};
-use super::plan::Plan;
+use super::plan::{Plan, SIDECAR, STAGE, VOLUME};
 use crate::controller::pod::Spec;
 use crate::layout::{BINARY, NO_DEVICES, Part, VISIBLE_DEVICES};
 
-/// The native sidecar.
-pub const SIDECAR: &str = "gpuslice";
-/// The init container that fills [`VOLUME`] in a pod with no card.
-pub const STAGE: &str = "gpuslice-stage";
-/// In a pod with no card, the volume that stands in for the node plugin's folders.
-pub const VOLUME: &str = "gpuslice-files";
 const STAGE_DIR: &str = "/run/gpuslice-stage";
 /// The user that our image runs as.
 const USER: i64 = 65532;

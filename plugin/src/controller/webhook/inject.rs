@@ -5,9 +5,10 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Injection;
-use super::containers::{self, SIDECAR, STAGE};
+use super::containers;
 use super::edit::{add, field, list, position_or_insert, remove, request, withdraw};
 use super::plan::Plan;
+use super::plan::{SIDECAR, STAGE};
 use super::refusal::Refusal;
 use crate::controller::pod::{Pod, Spec};
 use crate::layout::Part;

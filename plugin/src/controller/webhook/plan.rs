@@ -7,12 +7,17 @@ use gpuslice_api::names::{ACCESS_RESOURCE, ANNOTATION_PREFIX, SLICES_RESOURCE};
 use gpuslice_api::{DEFAULT_GRPC_ADDRESS, Folder, Grpc, Settings};
 
 use super::Injection;
-use super::containers::{SIDECAR, STAGE, VOLUME};
 use super::refusal::Refusal;
 use super::scheduler;
 use crate::controller::pod::{Container, Pod, Spec};
 use crate::layout::{BINARY, NO_DEVICES, Part, VISIBLE_DEVICES};
 
+/// The native sidecar.
+pub const SIDECAR: &str = "gpuslice";
+/// The init container that fills [`VOLUME`] in a pod with no card.
+pub const STAGE: &str = "gpuslice-stage";
+/// In a pod with no card, the volume that stands in for the node plugin's folders.
+pub const VOLUME: &str = "gpuslice-files";
 /// The containers that service meshes inject.
 const MESH_PROXIES: [&str; 5] =
     ["istio-proxy", "linkerd-proxy", "kuma-sidecar", "consul-dataplane", "envoy-sidecar"];

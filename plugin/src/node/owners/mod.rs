@@ -4,20 +4,10 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use super::api::Pods;
-use super::kubelet::Foreign;
+use super::kubelet::Holder;
 use super::pairing::{Ids, Owner};
 use super::resource::Resource;
 use super::store::Entry;
-
-/// A pod that has not ended, with all that its containers hold.
-#[derive(Default)]
-pub struct Holder {
-    /// Its namespace and name.
-    pub pod: String,
-    pub slices: Ids,
-    pub tokens: Ids,
-    pub foreign: Vec<Foreign>,
-}
 
 /// Why a container may not start.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

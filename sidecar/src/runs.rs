@@ -6,13 +6,13 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use gpuslice_api::Folder;
 use gpuslice_api::names::{EXECUTOR_VARIABLE, FOLDER_VARIABLE, SHIM_FILE};
 use gpuslice_ledger::Note;
 use tempfile::TempDir;
 
-use crate::pod::Pod;
+use crate::pod::{Pod, own_folder};
 
 const PREFIX: &str = "gpuslice-run-";
 /// A younger folder may belong to a run that is just starting.
@@ -35,8 +35,27 @@ fn own_folders() -> impl Iterator<Item = Folder> {
         .map(|entry| Folder::at(entry.path()))
 }
 
+/// The pod or run that this process is in. From another terminal, the user's only run.
+pub fn find() -> Result<Pod> {
+    if let Some(folder) = own_folder() {
+        return Pod::open(folder);
+    }
+    let mut runs = in_progress();
+    match (runs.pop(), runs.is_empty()) {
+        (Some(only), true) => Ok(only),
+        (Some(last), false) => {
+            let choice = |run: &Pod| format!("\n  {FOLDER_VARIABLE}={}", run.folder.root().display());
+            let choices: String = runs.iter().chain([&last]).map(choice).collect();
+            bail!("you have several runs; choose one by setting one of these:{choices}")
+        }
+        (None, _) => bail!(
+            "this is not a gpuslice pod, and you have no run; start one with `gpuslice run --memory 4Gi -- COMMAND`"
+        ),
+    }
+}
+
 /// This user's runs.
-pub fn in_progress() -> Vec<Pod> {
+fn in_progress() -> Vec<Pod> {
     own_folders().filter_map(|folder| Pod::open(folder).ok()).filter(has_members).collect()
 }
 
