@@ -2,7 +2,9 @@
 
 use std::path::{Path, PathBuf};
 
-/// The folder that holds one pod's grant and ledger.
+use crate::names::SHIM_FILE;
+
+/// The folder that holds one pod's grant and ledger, and the files that gpuslice brings into the pod.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Folder(PathBuf);
 
@@ -51,6 +53,31 @@ impl Folder {
     /// The `gpuslice` program, as the folder's processes find it.
     pub fn program(&self) -> PathBuf {
         if self.0 == Path::new(Self::IN_POD) { Self::PROGRAM_IN_POD.into() } else { self.0.join("gpuslice") }
+    }
+
+    /// The copy of the program that is mounted at [`PROGRAM_IN_POD`](Self::PROGRAM_IN_POD).
+    pub fn staged_program(&self) -> PathBuf {
+        self.0.join("bin/gpuslice")
+    }
+
+    /// The folder that holds the shim.
+    pub fn library_dir(&self) -> PathBuf {
+        self.0.join("lib")
+    }
+
+    /// The shim.
+    pub fn shim_file(&self) -> PathBuf {
+        self.library_dir().join(SHIM_FILE)
+    }
+
+    /// The file that is mounted at `/etc/ld.so.preload`.
+    pub fn preload_file(&self) -> PathBuf {
+        self.0.join("ld.so.preload")
+    }
+
+    /// The text of that file.
+    pub fn preload_line() -> String {
+        format!("{}\n", Self::at(Self::IN_POD).shim_file().display())
     }
 
     /// The folder that holds the Python package.

@@ -3,7 +3,6 @@
 use std::path::{Path, PathBuf};
 
 use gpuslice_api::Folder;
-use gpuslice_api::names::SHIM_FILE;
 
 /// The variable from which NVIDIA's container runtime learns which cards to give a container.
 pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
@@ -37,13 +36,14 @@ impl Part {
 
     /// Its place in the folder that it is mounted from.
     pub fn under(self, root: &Path) -> PathBuf {
+        let folder = Folder::at(root);
         match self {
-            Self::Grant => Folder::at(root).grant_dir(),
-            Self::Shared => Folder::at(root).shared_dir(),
-            Self::Libraries => root.join("lib"),
-            Self::Preload => root.join("ld.so.preload"),
-            Self::Binary => root.join("bin/gpuslice"),
-            Self::Python => Folder::at(root).python_dir(),
+            Self::Grant => folder.grant_dir(),
+            Self::Shared => folder.shared_dir(),
+            Self::Libraries => folder.library_dir(),
+            Self::Preload => folder.preload_file(),
+            Self::Binary => folder.staged_program(),
+            Self::Python => folder.python_dir(),
         }
     }
 
@@ -59,9 +59,4 @@ impl Part {
     pub fn is_read_only(self) -> bool {
         self != Self::Shared
     }
-}
-
-/// The text of `/etc/ld.so.preload`.
-pub fn preload_line() -> String {
-    format!("{}\n", Part::Libraries.in_container().join(SHIM_FILE).display())
 }

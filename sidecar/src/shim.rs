@@ -61,7 +61,7 @@ impl Environment {
 
     /// For a process in the sidecar's container, which has the shim's file but does not preload it.
     pub fn for_pod(folder: &Folder) -> Self {
-        Self(vec![preloading(folder.root().join("lib").join(SHIM_FILE))])
+        Self(vec![preloading(folder.shim_file())])
     }
 
     /// What this process has already: it is in a pod or a run.

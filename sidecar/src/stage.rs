@@ -7,7 +7,6 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result};
-use gpuslice_api::names::SHIM_FILE;
 use gpuslice_api::{Folder, Grant};
 
 use crate::installed;
@@ -24,19 +23,20 @@ pub fn grant_and_ledger(folder: &Folder, grant: &Grant) -> Result<()> {
 
 /// `gpuslice stage`. An init container can run twice, so this can too.
 pub fn without_cards(root: &Path) -> Result<ExitCode> {
-    grant_and_ledger(&Folder::at(root), &Grant::new(Vec::new())?)?;
-    let shared = Folder::at(root).shared_dir();
+    let folder = Folder::at(root);
+    grant_and_ledger(&folder, &Grant::new(Vec::new())?)?;
+    let shared = folder.shared_dir();
     fs::set_permissions(&shared, fs::Permissions::from_mode(0o1777))
         .with_context(|| format!("cannot open up {}", shared.display()))?;
-    let (library, own) = (Path::new("lib").join(SHIM_FILE), std::env::current_exe()?);
-    for (from, to) in [(installed::shim()?, library.as_path()), (own, Path::new("bin/gpuslice"))] {
-        replace(&root.join(to), |draft| fs::copy(&from, draft).map(drop))?;
+    for (from, to) in
+        [(installed::shim()?, folder.shim_file()), (std::env::current_exe()?, folder.staged_program())]
+    {
+        replace(&to, |draft| fs::copy(&from, draft).map(drop))?;
     }
     if let Some(package) = installed::python_package() {
-        copy_tree(&package, &Folder::at(root).python_dir().join(installed::PACKAGE))?;
+        copy_tree(&package, &folder.python_dir().join(installed::PACKAGE))?;
     }
-    let preload = format!("{}\n", Path::new(Folder::IN_POD).join(library).display());
-    replace(&root.join("ld.so.preload"), |draft| fs::write(draft, &preload))?;
+    replace(&folder.preload_file(), |draft| fs::write(draft, Folder::preload_line()))?;
     Ok(ExitCode::SUCCESS)
 }
 

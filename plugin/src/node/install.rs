@@ -7,11 +7,11 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Context;
-use gpuslice_api::names::SHIM_FILE;
+use gpuslice_api::Folder;
 use ring::digest;
 
 use super::files;
-use crate::layout::{Part, preload_line};
+use crate::layout::Part;
 
 /// A file's place in a build, its content and its mode.
 type File = (PathBuf, Vec<u8>, u32);
@@ -19,10 +19,8 @@ type File = (PathBuf, Vec<u8>, u32);
 /// Installs the build under `prefix` in `builds`, and returns its folder.
 pub fn install(prefix: &Path, builds: &Path) -> anyhow::Result<PathBuf> {
     let root = Path::new("");
-    let mut contents = vec![(Part::Preload.under(root), preload_line().into_bytes(), 0o444)];
-    for place in
-        [Part::Libraries.under(root).join(SHIM_FILE), Part::Binary.under(root), Part::Python.under(root)]
-    {
+    let mut contents = vec![(Part::Preload.under(root), Folder::preload_line().into_bytes(), 0o444)];
+    for place in [Folder::at(root).shim_file(), Part::Binary.under(root), Part::Python.under(root)] {
         gather(prefix, place, &mut contents)?;
     }
     contents.sort();
@@ -74,7 +72,7 @@ mod tests {
     fn install_shim(shim: &str, builds: &Path) -> PathBuf {
         let prefix = tempfile::tempdir().unwrap();
         for (folder, file, content) in
-            [("lib", SHIM_FILE, shim), ("bin", "gpuslice", "binary"), ("python/a/b", "c.py", "code")]
+            [("lib", "libgpuslice.so", shim), ("bin", "gpuslice", "binary"), ("python/a/b", "c.py", "code")]
         {
             fs::create_dir_all(prefix.path().join(folder)).unwrap();
             fs::write(prefix.path().join(folder).join(file), content).unwrap();
