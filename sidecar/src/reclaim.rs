@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use gpuslice_api::{Bytes, Reclaim};
-use gpuslice_ledger::{Note, Order, Process, State, Step};
+use gpuslice_ledger::{Frees, LADDER, Order, Process, State, Step};
 
 use crate::cli::Depth;
 use crate::pod::Pod;
@@ -29,17 +29,19 @@ pub fn now(depth: Option<Depth>, force: bool) -> Result<ExitCode> {
         "reclaim is set to caches here; set it to processes to shrink or park"
     );
 
-    let ladder = [
-        (Depth::Caches, Step::Caches),
-        (Depth::Caches, Step::Trim),
-        (Depth::Shrink, Step::Shrink),
-        (Depth::Park, Step::Models),
-        (Depth::Park, Step::Park),
-    ];
+    let deepest = match depth.unwrap_or(allowed) {
+        Depth::Caches => Step::Caches,
+        Depth::Shrink => Step::Shrink,
+        Depth::Park => Step::Park,
+    };
+    let mut steps: Vec<Step> =
+        LADDER.into_iter().take_while(|step| *step != deepest).chain([deepest]).collect();
+    // What the caches drop goes to the heap, and a parked process takes no orders.
+    steps.insert(1, Step::Trim);
     let mut out = io::stdout().lock();
-    for (_, step) in ladder.into_iter().filter(|(needs, _)| *needs <= depth.unwrap_or(allowed)) {
-        let takes_part = |process: &Process| step != Step::Models || process.notes.has(Note::Executor);
-        if step == Step::Models && !pod.snapshot().processes.iter().any(takes_part) {
+    for step in steps {
+        let takes_part = |process: &Process| step.rule().is_for(process.notes);
+        if step.rule().only_for.is_some() && !pod.snapshot().processes.iter().any(takes_part) {
             continue;
         }
         let total = || pod.ledger.counters().reclaimed[step as usize].bytes;
@@ -51,7 +53,7 @@ pub fn now(depth: Option<Depth>, force: bool) -> Result<ExitCode> {
             out,
             "{:<7}{freed:>10}{}",
             step.name(),
-            if step == Step::Trim { " of host memory" } else { "" }
+            if step.rule().frees == Frees::HostMemory { " of host memory" } else { "" }
         )?;
         for process in silent {
             writeln!(out, "pid {} did not answer; is it stopped?", process.pid)?;

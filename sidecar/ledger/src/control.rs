@@ -24,7 +24,7 @@ pub struct Pacing {
 impl Pacing {
     /// How long a process gets for `step`. One that copies to the host takes as long as there is to copy.
     pub fn patience(&self, step: Step) -> Duration {
-        if matches!(step, Step::Models | Step::Park) { self.max_wait } else { self.step_timeout }
+        if step.rule().copies { self.max_wait } else { self.step_timeout }
     }
 }
 

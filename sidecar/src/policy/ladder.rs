@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use gpuslice_api::Bytes;
-use gpuslice_ledger::{Process, Step, Verdict};
+use gpuslice_ledger::{Frees, LADDER, Process, Step, Verdict};
 
 use super::Round;
-use super::offer::{LADDER, gain};
+use super::offer::gain;
 
 /// A sweep or a shrink that takes longer than this is no longer counted on, so that others are asked too.
 const PROMPT: Duration = Duration::from_millis(50);
@@ -31,15 +31,14 @@ impl Round<'_> {
             let cheaper_is_underway =
                 processes.iter().filter(|process| !process.on(card).total.is_zero()).any(|process| {
                     self.step_underway(process).is_some_and(|(open, age)| {
-                        LADDER[..rung].contains(&open)
-                            && (matches!(step, Step::Models | Step::Park) || age < PROMPT)
+                        LADDER[..rung].contains(&open) && (step.rule().copies || age < PROMPT)
                     })
                 });
             // Work ahead of demand goes on in parallel, each process down its own ladder.
             if coming >= demand.shortfall || (cheaper_is_underway && demand.began.is_some()) {
                 return;
             }
-            if step == Step::Park && !demand.retrying.is_empty() {
+            if step.rule().frees == Frees::Everything && !demand.retrying.is_empty() {
                 return demand.retrying.iter().for_each(|process| self.answer(process, Verdict::Refuse));
             }
             for process in &by_idleness {
@@ -48,7 +47,7 @@ impl Round<'_> {
                     && !gain.is_zero()
                     && self.is_ready_for(process, card, step, demand.began)
                 {
-                    let if_idle = self.idle_needed(process, step, demand.began.is_some());
+                    let if_idle = self.idle_needed(process, step, demand.began);
                     self.order(process, step, if_idle);
                     coming += gain;
                 }
@@ -58,10 +57,10 @@ impl Round<'_> {
 
     /// What a process is about to give back, by dying or by an order.
     fn coming_from(&self, process: &Process, card: usize) -> Bytes {
-        match self.step_underway(process) {
-            _ if process.state.is_none() => process.on(card).total,
-            Some((step, age)) if step == Step::Park || age < PROMPT => gain(process, card, step),
-            _ => Bytes::ZERO,
+        let counts = |(step, age): &(Step, Duration)| step.rule().frees == Frees::Everything || *age < PROMPT;
+        if process.state.is_none() {
+            return process.on(card).total;
         }
+        self.step_underway(process).filter(counts).map_or(Bytes::ZERO, |(step, _)| gain(process, card, step))
     }
 }

@@ -1,10 +1,9 @@
 //! Which of a card's waiters are served now, which go on waiting, and which are refused.
 
 use gpuslice_api::Bytes;
-use gpuslice_ledger::{Blocker, Process, Step, Verdict, Want};
+use gpuslice_ledger::{Blocker, Process, SHRINK_IDLE, Step, Verdict, Want};
 
 use super::ladder::Demand;
-use super::offer::SHRINK_IDLE;
 use super::{Round, SWEEP_REST};
 
 impl<'a> Round<'a> {
