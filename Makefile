@@ -45,10 +45,10 @@ e2e: dist simulator
 lint: $(TOOLS)
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	$(VENV)/bin/python lint/cycles.py api/src plugin/src sidecar/src sidecar/ledger/src
+	$(VENV)/bin/python lint/cycles.py api/src plugin/src sidecar/src sidecar/ledger/src sidecar/shim/src
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
-	$(VENV)/bin/mypy sidecar/python sidecar/shim/src/frameworks.py packaging lint/cycles.py
+	$(VENV)/bin/mypy sidecar/python sidecar/shim/src/residency/frameworks.py packaging lint/cycles.py
 	MYPYPATH=e2e/demo/standin $(VENV)/bin/mypy e2e/demo/*.py e2e/demo/standin/torch
 	$(VENV)/bin/mypy e2e/kit/*.py e2e/kit/cluster e2e/benchmarks/*.py e2e/gpu/kubelet e2e/cluster/conftest.py \
 		e2e/cluster/workloads e2e/kit/programs/orders.py

@@ -37,7 +37,7 @@ class Crate:
         while at < len(tokens):
             if tokens[at : at + len(TEST_ONLY)] == TEST_ONLY:
                 at = end_of_item(tokens, at)
-            elif tokens[at] == "mod":
+            elif tokens[at] == "mod" and tokens[at + 1].isidentifier():
                 name, end = tokens[at + 1], end_of_item(tokens, at)
                 if tokens[at + 2] == "{":
                     self.scan((*module, name), tokens[at + 3 : end - 1], folder / name)

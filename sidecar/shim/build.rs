@@ -72,7 +72,11 @@ fn main() -> Result<(), Box<dyn Error>> {
     )?;
 
     let spares: String = (known..all).map(|index| format!("spare_{index}, ")).collect();
-    writeln!(stubs, "pub static SPARES: [unsafe extern \"C\" fn(); {SPARES}] = [{spares}];")?;
+    // Nothing else refers to a spare but the table of addresses, which the compiler cannot see into.
+    writeln!(
+        stubs,
+        "#[cfg_attr(not(test), used)] static SPARES: [unsafe extern \"C\" fn(); {SPARES}] = [{spares}];"
+    )?;
 
     let out = env::var("OUT_DIR")?;
     let write = |file: &str, text: String| fs::write(Path::new(&out).join(file), text);

@@ -3,33 +3,40 @@
 //! A thread counts itself in, then tests a flag. The agent sets the flag, runs `membarrier`, then reads
 //! the counts. One of them sees the other, and the thread has paid for no atomic instruction.
 
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64, compiler_fence};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU8, AtomicU32, AtomicU64, compiler_fence};
 use std::time::Duration;
 use std::{iter, ptr};
 
-use crate::arch::{self, Next};
-use crate::status::{Failure, Result};
-use crate::table::Function;
-use crate::{os, process};
+use crate::driver::table::Lane;
+use crate::os::arch::per_thread;
 
-/// Calls are counted and stopped by what they need. `functions.txt` describes each lane.
+/// Why a lane is closed. It is open when no reason is left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Lane {
-    Work,
-    Light,
-    Query,
+pub enum Reason {
+    /// A step of the ladder is under way, and needs the process to stand still.
+    Reclaim,
+    /// Memory that the lane's calls need is off the card.
+    Residency,
+    /// This is the child of a process that was parked, and its copy of the driver would block forever.
+    Fork,
 }
 
-pub const EVERY_LANE: &[Lane] = &[Lane::Work, Lane::Light, Lane::Query];
-/// The lanes whose calls are activity.
-pub const ACTIVE_LANES: &[Lane] = &[Lane::Work, Lane::Light];
+/// What each thread keeps.
+#[repr(C)]
+struct Local {
+    /// Its counters. The stubs read this, at offset 0.
+    thread: Cell<Option<&'static Thread>>,
+    /// It is moving the process's memory, so a closed gate is no obstacle to it.
+    keeper: Cell<bool>,
+}
 
-/// Whether each lane is closed. The stubs read this.
-pub static CLOSED: [AtomicBool; 3] = [const { AtomicBool::new(false) }; 3];
-/// This is the child of a process that was parked, and its copy of the driver would block forever.
-static LOCKED_FOR_GOOD: AtomicBool = AtomicBool::new(false);
+per_thread!(fn local() -> Local = "gpuslice_gate");
+
+/// Each lane's reasons, as bits. The stubs read this.
+pub static CLOSED: [AtomicU8; 3] = [const { AtomicU8::new(0) }; 3];
 /// Every thread's counters, as a list that only grows.
 static THREADS: AtomicPtr<Thread> = AtomicPtr::new(ptr::null_mut());
 /// One more than the key whose destructor tells of a thread's end.
@@ -64,7 +71,17 @@ impl Lane {
     }
 
     pub fn is_closed(self) -> bool {
-        self.of(&CLOSED).load(Acquire)
+        self.of(&CLOSED).load(Acquire) != 0
+    }
+
+    pub fn is_closed_for(self, reason: Reason) -> bool {
+        self.of(&CLOSED).load(Acquire) & reason.bit() != 0
+    }
+}
+
+impl Reason {
+    fn bit(self) -> u8 {
+        1 << self as u8
     }
 }
 
@@ -100,7 +117,7 @@ fn counts(
 #[cold]
 pub fn register(ours: bool) -> &'static Thread {
     extern "C" fn ended(_: *mut c_void) {
-        arch::local().thread.take().map(Thread::release);
+        local().thread.take().map(Thread::release);
     }
     let free = threads().find(|thread| thread.ours == ours && !thread.taken.swap(true, AcqRel));
     let thread = free.unwrap_or_else(|| {
@@ -114,7 +131,7 @@ pub fn register(ours: bool) -> &'static Thread {
             &*new
         }
     });
-    arch::local().thread.set(Some(thread));
+    local().thread.set(Some(thread));
     let mut key = 0;
     // SAFETY: the destructor is a plain function, and the key is one that was created here.
     unsafe {
@@ -130,7 +147,7 @@ pub fn register(ours: bool) -> &'static Thread {
 
 /// Whether the calling thread is one that the shim started.
 pub fn on_our_thread() -> bool {
-    arch::local().thread.get().is_some_and(|thread| thread.ours)
+    local().thread.get().is_some_and(|thread| thread.ours)
 }
 
 /// A call in progress.
@@ -145,7 +162,7 @@ impl Drop for Inside {
 /// Goes in if the lane is open. The gated stubs do the same in assembly.
 #[inline]
 pub fn try_enter(lane: Lane) -> Option<Inside> {
-    let local = arch::local();
+    let local = local();
     let count = lane.of(&local.thread.get().unwrap_or_else(|| register(false)).counts);
     let before = count.entered.load(Relaxed);
     count.entered.store(before.wrapping_add(1), Relaxed);
@@ -157,44 +174,31 @@ pub fn try_enter(lane: Lane) -> Option<Inside> {
     Some(Inside(count))
 }
 
-/// Goes in, waking the process first if the lane is closed.
-#[inline]
-pub fn enter(lane: Lane) -> Result<Inside> {
-    try_enter(lane).map_or_else(|| enter_closed(lane), Ok)
+/// Runs `work` as a thread that may pass a closed gate.
+pub fn as_keeper<T>(work: impl FnOnce() -> T) -> T {
+    let before = local().keeper.replace(true);
+    let result = work();
+    local().keeper.set(before);
+    result
 }
 
-#[cold]
-fn enter_closed(lane: Lane) -> Result<Inside> {
-    process::get().filter(|_| !LOCKED_FOR_GOOD.load(Relaxed)).ok_or(Failure::NOT_INITIALIZED)?.wake(lane)
-}
-
-/// Where a gated stub turns on a thread's first call, or when its lane is closed.
-pub extern "C" fn admit(index: u32) -> Next {
-    let function = Function::at(index as usize);
-    match os::keeping_errno(|| enter(function.lane().unwrap_or(Lane::Work))) {
-        Ok(inside) => {
-            // The stub counts the thread out.
-            std::mem::forget(inside);
-            Next::jump(arch::past_the_gate(function))
+/// Makes `reason` apply to `lanes`, and to no other.
+pub fn set(reason: Reason, lanes: &[Lane]) {
+    for lane in Lane::ALL {
+        if lanes.contains(lane) {
+            lane.of(&CLOSED).fetch_or(reason.bit(), SeqCst);
+        } else {
+            lane.of(&CLOSED).fetch_and(!reason.bit(), SeqCst);
         }
-        Err(failure) => Next::answer(function.family().translate(failure).code() as usize),
-    }
-}
-
-/// The same for a stub that counts nothing.
-pub extern "C" fn admit_uncounted(index: u32) -> Next {
-    match os::keeping_errno(|| enter(Lane::Query)) {
-        Ok(_) => Next::jump(arch::past_the_gate(Function::at(index as usize))),
-        Err(failure) => Next::answer(failure.code() as usize),
     }
 }
 
 /// Closes `lanes`. Every thread then either shows as inside or will find its lane closed.
-pub fn close(lanes: &[Lane]) {
+pub fn close(reason: Reason, lanes: &[Lane]) {
     const GLOBAL: i32 = 1;
     const PRIVATE_EXPEDITED: i32 = 8;
     const REGISTER_PRIVATE_EXPEDITED: i32 = 16;
-    lanes.iter().for_each(|lane| lane.of(&CLOSED).store(true, SeqCst));
+    set(reason, lanes);
     // SAFETY: membarrier takes only integers.
     let barrier = |command: i32| unsafe { libc::syscall(libc::SYS_membarrier, command, 0, 0) } == 0;
     let expedited = || barrier(PRIVATE_EXPEDITED);
@@ -204,8 +208,8 @@ pub fn close(lanes: &[Lane]) {
     }
 }
 
-pub fn open(lanes: &[Lane]) {
-    lanes.iter().for_each(|lane| lane.of(&CLOSED).store(LOCKED_FOR_GOOD.load(Relaxed), Release));
+pub fn open(reason: Reason) {
+    set(reason, &[]);
 }
 
 /// Whether any thread is in a call in one of `lanes`.
@@ -215,19 +219,19 @@ pub fn anyone_inside(lanes: &[Lane]) -> bool {
 
 /// A number that changes whenever the program uses a card, or `None` while it is doing so.
 pub fn activity() -> Option<u64> {
-    let mut counts = counts(ACTIVE_LANES, threads().filter(|thread| !thread.ours));
+    let mut counts = counts(Lane::ACTIVE, threads().filter(|thread| !thread.ours));
     counts
         .try_fold(0u64, |sum, count| (!count.is_inside()).then(|| sum.wrapping_add(count.left.load(Relaxed))))
 }
 
 /// A number that changes whenever a call has ended in which the driver may have taken memory by itself.
 pub fn work_done() -> u64 {
-    counts(&[Lane::Work], threads()).fold(0, |sum, count| sum.wrapping_add(count.left.load(Relaxed)))
+    counts(Lane::NEEDING_STACKS, threads()).fold(0, |sum, count| sum.wrapping_add(count.left.load(Relaxed)))
 }
 
 pub fn after_fork() {
-    let own = arch::local().thread.get();
+    let own = local().thread.get();
     threads().filter(|thread| !own.is_some_and(|own| ptr::eq(own, *thread))).for_each(Thread::release);
-    LOCKED_FOR_GOOD.store(Lane::Query.is_closed(), Relaxed);
-    open(EVERY_LANE);
+    let reasons = if Lane::Query.is_closed() { Reason::Fork.bit() } else { 0 };
+    CLOSED.iter().for_each(|closed| closed.store(reasons, SeqCst));
 }

@@ -1,13 +1,16 @@
 //! `libgpuslice.so`: preloaded into a pod's processes, it holds them to the pod's budget.
 //!
-//! A program reaches the driver by linking, `dlsym` or `cuGetProcAddress`. Each route (`lookup`) leads to
-//! a stub (`arch`), one for each line of `functions.txt`. Most stubs only pass the `gate`. The rest call
-//! one of the `hooks`, which reserve `room` in the ledger, call the driver, and enter the result in the
-//! process's `books`.
+//! It is built in layers, and each uses only those below it:
 //!
-//! At `cuInit` the `process` takes a seat in the ledger and starts its `agent` thread. That thread
-//! keeps the seat alive, `measure`s the books against NVML, and carries out orders: `caches`, `sleep`
-//! and `host`. Until then the library starts nothing.
+//! - `hooks` stand in for the driver's functions. They reserve room, call the driver, and enter the result.
+//!   The stubs in `x86_64`, one for each line of `functions.txt`, lead there or only pass the gate.
+//! - `agent` is the thread that holds the process's seat in the ledger and carries out orders.
+//! - `residency` moves the process's memory off its cards and back.
+//! - `accounting` keeps the books and the limit, and waits for room.
+//! - `gate` counts the calls in progress, and stops new ones.
+//! - `driver` is the table of entry points, and `os` is how a guest behaves in another's process.
+//!
+//! Until `cuInit`, or a large heap, the library starts nothing.
 
 #![allow(unsafe_code)]
 // A panic here would abort someone else's program.
@@ -15,34 +18,17 @@
 // Unit tests do not interpose, so what only the exported functions use is unused there.
 #![cfg_attr(test, allow(dead_code))]
 
+mod accounting;
 mod agent;
-mod allocator;
-#[path = "x86_64.rs"]
-mod arch;
-mod books;
-mod caches;
-mod call;
-mod caller;
-mod cuda;
 mod driver;
 mod exec;
 mod gate;
 mod hooks;
-mod host;
-mod loader;
-mod lookup;
-mod measure;
-mod nvml;
 mod os;
-mod pod;
 mod probe;
-mod process;
-mod python;
 mod python_path;
-mod room;
-mod sleep;
-mod status;
-mod table;
+mod residency;
+mod x86_64;
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -66,8 +52,10 @@ extern "C" fn on_load() {
 
 /// A child has none of its parent's threads, memory on the card or seat. It takes its own at `cuInit`.
 extern "C" fn in_forked_child() {
+    os::duty::after_fork();
     gate::after_fork();
-    process::after_fork();
+    residency::after_fork();
+    agent::after_fork();
     hooks::after_fork();
 }
 

@@ -9,7 +9,8 @@ use std::path::Path;
 
 use gpuslice_api::Folder;
 
-use crate::{exec, loader};
+use crate::exec;
+use crate::os::loader;
 
 /// Call it at load time, while the program has one thread.
 pub fn extend() {

@@ -1,88 +1,14 @@
-//! All that is specific to x86-64 and its calling convention: the stubs, and thread-local storage.
+//! The stubs, and the other exported functions that are written in x86-64 assembly.
 //!
 //! A stub leaves every argument register and stack word as it found it, so it needs no signature. It
 //! uses `rax`, `r10` and `r11`, which carry no argument of a driver function.
 
-use std::arch::{asm, global_asm, naked_asm};
-use std::cell::Cell;
-use std::ffi::{CStr, c_char, c_int};
-use std::time::Duration;
+use std::arch::{global_asm, naked_asm};
+use std::ffi::{c_char, c_int};
 
-use gpuslice_api::Bytes;
-
-use crate::cuda::Context;
-use crate::gate::{self, Lane, Thread};
-use crate::process::Card;
-use crate::table::{ALL, Function, KNOWN};
-use crate::{driver, exec, hooks, lookup};
-
-/// The oldest version of glibc's symbols here, which every later glibc keeps.
-pub const BASE_GLIBC: &CStr = c"GLIBC_2.2.5";
-/// How many integer arguments travel in registers.
-pub const REGISTER_WORDS: usize = 6;
-
-/// What each thread keeps. It starts as zeros, and reaching it never allocates or locks.
-#[repr(C)]
-pub struct Local {
-    /// Its counters at the gate. The stubs read this, at offset 0.
-    pub thread: Cell<Option<&'static Thread>>,
-    /// The context that it last allocated in, `Process::contexts_ended` then, and that context's card.
-    pub context: Cell<(Context, u32, Option<&'static Card>)>,
-    /// Host bytes allocated since the heap was last looked at.
-    pub allocated: Cell<usize>,
-    /// It is looking up the allocator, and must not do so again from within.
-    pub finding_allocator: Cell<bool>,
-    /// It is looking at the heap, and must not do so again from within.
-    pub looking: Cell<bool>,
-    /// It is shrinking, parking or waking the process, so a closed gate is no obstacle to it.
-    pub keeper: Cell<bool>,
-    /// The size that it was refused early, and until when its requests are part of the retry.
-    pub retrying: Cell<(Bytes, Duration)>,
-}
-
-// A preloaded library has static TLS, which stable Rust offers no way to ask for.
-global_asm!(
-    ".pushsection .tbss, \"awT\", @nobits",
-    ".p2align 4",
-    ".globl gpuslice_local",
-    ".hidden gpuslice_local",
-    "gpuslice_local: .zero {size}",
-    ".popsection",
-    size = const size_of::<Local>(),
-);
-
-/// The calling thread's storage. It is not `Sync`, so the reference cannot leave the thread.
-#[inline(always)]
-pub fn local() -> &'static Local {
-    let address: *const Local;
-    // SAFETY: this is the initial-exec address of the block above, for which zeros are a valid `Local`.
-    unsafe {
-        asm!(
-            "mov {0}, qword ptr fs:[0]",
-            "add {0}, qword ptr [rip + gpuslice_local@gottpoff]",
-            out(reg) address,
-            options(pure, nomem, nostack),
-        );
-        &*address
-    }
-}
-
-/// Where a stub goes after a detour through Rust: to `jump`, or if that is 0 back to its caller with `value`.
-#[repr(C)]
-pub struct Next {
-    jump: usize,
-    value: usize,
-}
-
-impl Next {
-    pub fn jump(address: usize) -> Self {
-        Self { jump: address, value: 0 }
-    }
-
-    pub fn answer(value: usize) -> Self {
-        Self { jump: 0, value }
-    }
-}
+use crate::driver::table::Lane;
+use crate::hooks::lookup;
+use crate::{driver, exec, gate, hooks};
 
 /// Defines a stub. Its start is the exported symbol, which must first find what it stands in for. Its
 /// `entry`, just past that check, is what a lookup hands out.
@@ -94,6 +20,8 @@ macro_rules! stub {
             naked_asm!(
                 ".cfi_startproc",
                 concat!(".globl gpuslice_entry_", $index, "\n.hidden gpuslice_entry_", $index),
+                concat!(".globl gpuslice_start_", $index, "\n.hidden gpuslice_start_", $index),
+                concat!("gpuslice_start_", $index, ":"),
                 "cmp byte ptr [rip + {linked} + {index}], 0",
                 "je 9f",
                 concat!(".globl gpuslice_past_", $index, "\n.hidden gpuslice_past_", $index),
@@ -120,7 +48,7 @@ macro_rules! gated {
         stub!(
             $(#[$attribute])* $name, $index,
             [
-                "mov r10, qword ptr [rip + gpuslice_local@gottpoff]",
+                "mov r10, qword ptr [rip + gpuslice_gate@gottpoff]",
                 "mov r10, qword ptr fs:[r10]",
                 "test r10, r10",
                 "jz 3f",
@@ -153,7 +81,7 @@ macro_rules! gated {
             count = const $lane as usize * size_of::<gate::Count>(),
             closed = sym gate::CLOSED,
             targets = sym driver::TARGETS,
-            admit = sym gate::admit,
+            admit = sym hooks::admit,
         );
     };
 }
@@ -175,7 +103,7 @@ macro_rules! peeking {
             lane = const Lane::Query as usize,
             closed = sym gate::CLOSED,
             targets = sym driver::TARGETS,
-            admit = sym gate::admit_uncounted,
+            admit = sym hooks::admit_uncounted,
         );
     };
 }
@@ -191,7 +119,7 @@ macro_rules! hooked {
     };
 }
 
-/// The offsets of every stub's entry, and of the point past its gate. Offsets need no relocation at load time.
+/// The table that `driver::stubs` reads. Offsets need no relocation at load time.
 macro_rules! addresses {
     ($($index:literal)*) => {
         global_asm!(
@@ -200,7 +128,11 @@ macro_rules! addresses {
             ".globl gpuslice_stubs",
             ".hidden gpuslice_stubs",
             "gpuslice_stubs:",
-            $(concat!(".long gpuslice_entry_", $index, " - .\n.long gpuslice_past_", $index, " - ."),)*
+            $(
+                concat!(".long gpuslice_start_", $index, " - ."),
+                concat!(".long gpuslice_entry_", $index, " - ."),
+                concat!(".long gpuslice_past_", $index, " - ."),
+            )*
             ".popsection",
         );
     };
@@ -210,30 +142,6 @@ macro_rules! addresses {
 mod stubs {
     use super::*;
     include!(concat!(env!("OUT_DIR"), "/stubs.rs"));
-}
-
-unsafe extern "C" {
-    safe static gpuslice_stubs: [[i32; 2]; ALL];
-}
-
-/// A spare's start, which goes through `lookup::link` until the spare is marked as linked.
-pub fn spare_start(function: Function) -> usize {
-    stubs::SPARES.get(function.index().wrapping_sub(KNOWN)).map_or(0, |start| *start as usize)
-}
-
-fn stub_address(function: Function, point: usize) -> usize {
-    let offset = gpuslice_stubs.get(function.index()).and_then(|points| points.get(point));
-    offset.map_or(0, |offset| (&raw const *offset as usize).wrapping_add_signed(*offset as isize))
-}
-
-/// The address to call once the function's target is known.
-pub fn entry(function: Function) -> usize {
-    stub_address(function, 0)
-}
-
-/// Where a detour goes on with a thread that it has let in.
-pub fn past_the_gate(function: Function) -> usize {
-    stub_address(function, 1)
 }
 
 /// Calls `r11`, an `extern "C" fn(u32) -> Next`, with `eax`, keeping all arguments, and goes where it says.
@@ -262,7 +170,7 @@ unsafe extern "C" fn detour() {
         "test r11, r11",
         "jz 2f",
         // Past its gate, a stub has the thread's counters here.
-        "mov r10, qword ptr [rip + gpuslice_local@gottpoff]",
+        "mov r10, qword ptr [rip + gpuslice_gate@gottpoff]",
         "mov r10, qword ptr fs:[r10]",
         "jmp r11",
         "2: ret",
@@ -343,29 +251,4 @@ exec_with_list! {
     execl => exec::with_environ,
     execlp => exec::search_with_environ,
     execle => exec::with_trailing_environment,
-}
-
-/// Calls `function(argument)` as if it were the thread's first frame. An interpreter that is shutting down
-/// ends a thread with `pthread_exit`, whose unwinding stops here instead of aborting in a Rust frame.
-///
-/// # Safety
-/// `function` must be a C function of at most three integer arguments, and these must be right for it.
-#[unsafe(naked)]
-pub unsafe extern "C" fn call_as_outermost(
-    first: usize,
-    second: usize,
-    third: usize,
-    function: usize,
-) -> usize {
-    naked_asm!(
-        ".cfi_startproc",
-        ".cfi_undefined rip",
-        "push rax",
-        ".cfi_adjust_cfa_offset 8",
-        "call rcx",
-        "pop rcx",
-        ".cfi_adjust_cfa_offset -8",
-        "ret",
-        ".cfi_endproc",
-    )
 }

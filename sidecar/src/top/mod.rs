@@ -18,7 +18,6 @@ use anyhow::Result;
 
 use self::screen::{Input, Screen};
 use self::view::View;
-use crate::pod::Pod;
 use crate::status::{self, Report};
 
 const REFRESH: Duration = Duration::from_millis(500);

@@ -7,7 +7,7 @@ use std::{ptr, slice};
 
 use gpuslice_api::names::{FOLDER_VARIABLE, SHIM_FILE};
 
-use crate::loader::Object;
+use crate::os::loader::Object;
 use crate::os::{self, Leaked};
 
 pub type Text = *const c_char;

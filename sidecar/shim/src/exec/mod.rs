@@ -12,7 +12,7 @@ use std::sync::atomic::AtomicUsize;
 
 pub use self::environment::run_folder;
 use self::environment::{List, Text, entries, environ, with_shim};
-use crate::loader;
+use crate::os::loader;
 
 /// Defines each interposed function, which takes an environment after its first parameters, and `find_all`.
 macro_rules! interpose {

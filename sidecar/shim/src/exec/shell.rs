@@ -8,7 +8,7 @@ use std::mem;
 use std::sync::atomic::AtomicUsize;
 
 use super::environment::{Text, entries, environ, with_shim};
-use crate::loader;
+use crate::os::loader;
 
 #[cfg_attr(not(test), unsafe(no_mangle))]
 unsafe extern "C" fn system(command: Text) -> c_int {

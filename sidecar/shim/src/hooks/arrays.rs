@@ -3,12 +3,12 @@
 use gpuslice_api::Bytes;
 use gpuslice_ledger::Kind;
 
+use super::call::{Call, Pointer};
 use super::taking;
-use crate::books::{Array, PAGE};
-use crate::call::{Call, Pointer};
-use crate::cuda::{ARRAY_DEFERRED_MAPPING, ArrayShape, Handle};
-use crate::process;
-use crate::status::Result;
+use crate::accounting;
+use crate::accounting::books::{Array, PAGE};
+use crate::driver::cuda::{ARRAY_DEFERRED_MAPPING, ArrayShape, Handle};
+use crate::driver::status::Result;
 
 const SPARSE: u32 = 0x40;
 
@@ -52,11 +52,11 @@ fn create(call: &Call, out: &Pointer<Handle>, shape: Option<ArrayShape>, levels:
     let Some(shape) = shape.filter(|shape| shape.flags & (SPARSE | ARRAY_DEFERRED_MAPPING) == 0) else {
         return call.forward();
     };
-    let process = taking()?;
-    let (card, context) = process.here()?;
+    let accounting = taking()?;
+    let (card, context) = accounting.cards.here()?;
     let size = card.device.array_size(shape, levels).unwrap_or_else(|_| upper_bound(shape, levels));
     let pages = size.round_up(PAGE);
-    let reservation = process.reserve(card, pages)?;
+    let reservation = accounting.reserve(card, pages)?;
     call.forward()?;
     // Small arrays share pages, and have no address to say which. NVML tells whether this one opened a page.
     let bytes = if size.times(2) > PAGE { pages } else { size };
@@ -67,7 +67,7 @@ fn create(call: &Call, out: &Pointer<Handle>, shape: Option<ArrayShape>, levels:
             account.presume(pages - bytes);
         });
     });
-    process.measure(card);
+    accounting.measure(card);
     Ok(())
 }
 
@@ -82,11 +82,12 @@ fn upper_bound(shape: ArrayShape, levels: Option<u32>) -> Bytes {
 }
 
 pub fn destroy(call: &Call, handle: Handle) -> Result {
-    let found = process::get().and_then(|process| Some((process, process.books().arrays.remove(&handle)?)));
-    let Some((process, array)) = found else { return call.forward() };
-    process.books().accounts.on(array.card, |account| account.begin_leaving(array.bytes));
+    let found = accounting::get()
+        .and_then(|accounting| Some((accounting, accounting.books().arrays.remove(&handle)?)));
+    let Some((accounting, array)) = found else { return call.forward() };
+    accounting.books().accounts.on(array.card, |account| account.begin_leaving(array.bytes));
     let result = call.forward();
-    process.enter(array.card, |books| {
+    accounting.enter(array.card, |books| {
         if result.is_err() {
             books.arrays.insert(handle, array);
         }
@@ -99,7 +100,7 @@ pub fn destroy(call: &Call, handle: Handle) -> Result {
             }
         });
     });
-    process.measure_all();
+    accounting.measure_all();
     result
 }
 

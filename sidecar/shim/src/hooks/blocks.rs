@@ -3,11 +3,11 @@
 use gpuslice_api::Bytes;
 use gpuslice_ledger::Kind;
 
+use super::call::{Call, Pointer};
 use super::taking;
-use crate::books::{Block, PAGE};
-use crate::call::{Call, Pointer};
-use crate::process::{self, Process};
-use crate::status::Result;
+use crate::accounting::books::{Block, PAGE};
+use crate::accounting::{self, Accounting};
+use crate::driver::status::Result;
 
 /// The driver's pitch is a multiple of this.
 const PITCH: Bytes = Bytes::new(512);
@@ -21,9 +21,9 @@ fn take(
     expected: Bytes,
     actual: impl FnOnce() -> Bytes,
 ) -> Result {
-    let process = taking()?;
-    let (card, context) = process.here()?;
-    let reservation = process.reserve_retriable(card, expected.round_up(PAGE))?;
+    let accounting = taking()?;
+    let (card, context) = accounting.cards.here()?;
+    let reservation = accounting.reserve_retriable(card, expected.round_up(PAGE))?;
     call.forward()?;
     if let Some(address) = out.read().filter(|address| *address != 0) {
         let block = Block { bytes: actual(), card: card.index, kind, context };
@@ -55,28 +55,28 @@ pub fn allocate_managed(call: &Call, out: Pointer<u64>, bytes: Bytes) -> Result 
 }
 
 pub fn free(call: &Call, address: u64) -> Result {
-    process::get().map_or_else(|| call.forward(), |process| give(process, call, address, false))
+    accounting::get().map_or_else(|| call.forward(), |accounting| give(accounting, call, address, false))
 }
 
 /// `cuMemFreeAsync` also takes plain memory, which then goes when the stream gets that far.
 pub fn free_in_stream(call: &Call, address: u64) -> Result {
-    process::get().map_or_else(|| call.forward(), |process| give(process, call, address, true))
+    accounting::get().map_or_else(|| call.forward(), |accounting| give(accounting, call, address, true))
 }
 
 #[inline]
-fn give(process: &Process, call: &Call, address: u64, later: bool) -> Result {
+fn give(accounting: &Accounting, call: &Call, address: u64, later: bool) -> Result {
     let (block, exported) = {
-        let mut books = process.books();
+        let mut books = accounting.books();
         let block = books.blocks.take(address);
         block.inspect(|block| books.accounts.on(block.card, |account| account.begin_leaving(block.span())));
         (block, !books.exported.is_empty() && books.exported.contains(&address))
     };
     let result = call.forward();
     if exported {
-        process.seat.await_importers();
+        accounting.seat.await_importers();
     }
     if let Some(block) = block {
-        process.enter_data(block.card, block.kind, |books| {
+        accounting.enter_data(block.card, block.kind, |books| {
             books.accounts.on(block.card, |account| account.end_leaving(block.span()));
             if result.is_err() {
                 return books.blocks.put_back(address, block);

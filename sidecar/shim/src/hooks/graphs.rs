@@ -4,12 +4,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use gpuslice_api::Bytes;
 
+use super::call::{Call, Pointer};
 use super::pools::{CHUNK, reserve_after_trim};
-use crate::call::{Call, Pointer};
-use crate::cuda::{self, Device, GraphAllocation, Handle, Stream};
-use crate::process::{self, Process};
-use crate::room::Reservation;
-use crate::status::Result;
+use crate::accounting::Reservation;
+use crate::accounting::{self, Accounting};
+use crate::agent;
+use crate::driver::cuda::{self, Device, GraphAllocation, Handle, Stream};
+use crate::driver::status::Result;
 
 type Needs = Vec<(Device, Bytes)>;
 
@@ -45,21 +46,21 @@ fn footprint<'a>(nodes: impl Iterator<Item = &'a GraphAllocation>) -> Bytes {
     CHUNK.times(count)
 }
 
-fn remember(process: &Process, executable: Handle, needs: Needs) {
-    let mut books = process.books();
+fn remember(accounting: &Accounting, executable: Handle, needs: Needs) {
+    let mut books = accounting.books();
     books.last_graph.take_if(|(last, _)| *last == executable);
     if needs.is_empty() {
         books.graphs.remove(&executable);
     } else {
-        process.meter.graph_memory.store(true, Relaxed);
+        accounting.meter.graph_memory.store(true, Relaxed);
         books.graphs.insert(executable, needs);
     }
 }
 
 pub fn instantiate(call: &Call, out: Pointer<Handle>, graph: Handle) -> Result {
-    let process = process::attached()?;
+    let accounting = agent::attached()?;
     call.forward()?;
-    remember(process, out.read().unwrap_or_default(), needs_of(graph));
+    remember(accounting, out.read().unwrap_or_default(), needs_of(graph));
     Ok(())
 }
 
@@ -73,44 +74,50 @@ pub fn instantiate_with(
     let Some(how) = how.read().filter(|how| how.flags & UPLOAD != 0) else {
         return instantiate(call, out, graph);
     };
-    let (process, needs) = (process::attached()?, needs_of(graph));
-    process.meter.graph_memory.fetch_or(!needs.is_empty(), Relaxed);
-    with_room(process, call, &needs, how.upload_stream.as_seen_by(call.function()), false)?;
-    remember(process, out.read().unwrap_or_default(), needs);
+    let (accounting, needs) = (agent::attached()?, needs_of(graph));
+    accounting.meter.graph_memory.fetch_or(!needs.is_empty(), Relaxed);
+    with_room(accounting, call, &needs, how.upload_stream.as_seen_by(call.function()), false)?;
+    remember(accounting, out.read().unwrap_or_default(), needs);
     Ok(())
 }
 
 pub fn update(call: &Call, executable: Handle, graph: Handle) -> Result {
-    let process = process::attached()?;
-    call.forward().map(|()| remember(process, executable, needs_of(graph)))
+    let accounting = agent::attached()?;
+    call.forward().map(|()| remember(accounting, executable, needs_of(graph)))
 }
 
 pub fn destroy(call: &Call, executable: Handle) -> Result {
-    if let Some(process) = process::get() {
-        remember(process, executable, Needs::new());
+    if let Some(accounting) = accounting::get() {
+        remember(accounting, executable, Needs::new());
     }
     call.forward()
 }
 
 /// `cuGraphLaunch` and `cuGraphUpload`.
 pub fn launch(call: &Call, executable: Handle, stream: Stream) -> Result {
-    let Some(process) = process::get().filter(|process| process.meter.graph_memory.load(Relaxed)) else {
+    let Some(accounting) = accounting::get().filter(|accounting| accounting.meter.graph_memory.load(Relaxed))
+    else {
         return call.forward();
     };
     let (needs, again) = {
-        let books = process.books();
+        let books = accounting.books();
         (books.graphs.get(&executable).cloned(), books.last_graph == Some((executable, stream)))
     };
     let Some(needs) = needs else { return call.forward() };
-    with_room(process, call, &needs, stream, again)?;
-    process.books().last_graph = Some((executable, stream));
+    with_room(accounting, call, &needs, stream, again)?;
+    accounting.books().last_graph = Some((executable, stream));
     Ok(())
 }
 
 /// Makes the call with room for `needs`. A graph that is launched `again` still has its memory.
-fn with_room(process: &Process, call: &Call, needs: &Needs, stream: Stream, again: bool) -> Result {
+fn with_room(accounting: &Accounting, call: &Call, needs: &Needs, stream: Stream, again: bool) -> Result {
     let reserve = |&(device, bytes): &(Device, Bytes)| {
-        reserve_after_trim(process, process.card(device)?, if again { Bytes::ZERO } else { bytes }, stream)
+        reserve_after_trim(
+            accounting,
+            accounting.cards.get(device)?,
+            if again { Bytes::ZERO } else { bytes },
+            stream,
+        )
     };
     let reservations = needs.iter().map(reserve).collect::<Result<Vec<_>>>()?;
     call.forward()?;

@@ -3,21 +3,21 @@
 use gpuslice_api::Bytes;
 use gpuslice_ledger::Kind;
 
+use super::call::{Call, Pointer};
 use super::sharing::noting;
 use super::taking;
-use crate::books::{Books, Id};
-use crate::call::{Call, Pointer};
-use crate::cuda::{Handle, Properties};
-use crate::process::{self, Process};
-use crate::status::Result;
+use crate::accounting::books::{Books, Id};
+use crate::accounting::{self, Accounting};
+use crate::driver::cuda::{Handle, Properties};
+use crate::driver::status::Result;
 
 pub fn create(call: &Call, out: Pointer<Handle>, bytes: Bytes, properties: Pointer<Properties>) -> Result {
     let Some(device) = properties.read().and_then(|properties| properties.location.device()) else {
         return call.forward();
     };
-    let process = taking()?;
-    let card = process.card(device)?;
-    let reservation = process.reserve_retriable(card, bytes)?;
+    let accounting = taking()?;
+    let card = accounting.cards.get(device)?;
+    let reservation = accounting.reserve_retriable(card, bytes)?;
     call.forward()?;
     reservation.commit(|books| {
         books.mapped.create(out.read().unwrap_or_default(), Some((card.index, bytes)));
@@ -39,24 +39,24 @@ pub fn map(call: &Call, address: u64, _bytes: Bytes, _offset: Bytes, handle: Han
 }
 
 pub fn release(call: &Call, handle: Handle) -> Result {
-    let found =
-        process::get().and_then(|process| Some((process, process.books().mapped.take_handle(handle)?)));
-    let Some((process, id)) = found else { return call.forward() };
-    let_go(process, call, &[id]).inspect_err(|_| process.books().mapped.put_back_handle(handle, id))
+    let found = accounting::get()
+        .and_then(|accounting| Some((accounting, accounting.books().mapped.take_handle(handle)?)));
+    let Some((accounting, id)) = found else { return call.forward() };
+    let_go(accounting, call, &[id]).inspect_err(|_| accounting.books().mapped.put_back_handle(handle, id))
 }
 
 pub fn unmap(call: &Call, address: u64, bytes: Bytes) -> Result {
-    let Some(process) = process::get() else { return call.forward() };
-    let mappings = process.books().mapped.take_mappings(address, bytes);
+    let Some(accounting) = accounting::get() else { return call.forward() };
+    let mappings = accounting.books().mapped.take_mappings(address, bytes);
     let ids: Vec<Id> = mappings.iter().map(|(_, id)| *id).collect();
-    let_go(process, call, &ids).inspect_err(|_| process.books().mapped.put_back_mappings(mappings))
+    let_go(accounting, call, &ids).inspect_err(|_| accounting.books().mapped.put_back_mappings(mappings))
 }
 
 /// Makes a call that drops one reference to each of `ids`, and credits those that had no other.
-fn let_go(process: &Process, call: &Call, ids: &[Id]) -> Result {
+fn let_go(accounting: &Accounting, call: &Call, ids: &[Id]) -> Result {
     let charges = |books: &Books| ids.iter().filter_map(|id| books.mapped.charge(*id)).collect::<Vec<_>>();
     let at_stake = {
-        let mut books = process.books();
+        let mut books = accounting.books();
         let at_stake = charges(&books);
         at_stake
             .iter()
@@ -64,15 +64,15 @@ fn let_go(process: &Process, call: &Call, ids: &[Id]) -> Result {
         at_stake
     };
     let result = call.forward();
-    if !at_stake.is_empty() && process.books().exported_for_good {
-        process.seat.await_importers();
+    if !at_stake.is_empty() && accounting.books().exported_for_good {
+        accounting.seat.await_importers();
     }
-    let mut books = process.books();
+    let mut books = accounting.books();
     at_stake.iter().for_each(|(card, bytes)| books.accounts.on(*card, |account| account.end_leaving(*bytes)));
     for id in ids.iter().filter(|_| result.is_ok()) {
         if let Some((card, bytes)) = books.mapped.drop_reference(*id) {
             books.accounts.on(card, |account| account.remove(Kind::Mapped, bytes));
-            process.publish(&books, card);
+            accounting.publish(&books, card);
         }
     }
     result

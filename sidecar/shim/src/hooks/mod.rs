@@ -6,26 +6,49 @@
 
 mod arrays;
 mod blocks;
+mod call;
 mod contexts;
 mod graphs;
-mod lookup;
+mod heap;
+pub mod lookup;
 mod mapped;
 mod monitoring;
 mod pools;
 mod queries;
 mod sharing;
+mod shortcut;
 mod streams;
 mod unforeseen;
 
+use self::call::{Call, Hook};
 pub use self::monitoring::after_fork;
-pub use self::unforeseen::first_call_of_unknown;
-use crate::arch::REGISTER_WORDS;
-use crate::call::{Call, Hook};
-use crate::gate::{self, Lane};
-use crate::os;
-use crate::process::{self, Process};
-use crate::status::{self, Result};
-use crate::table::Function;
+use crate::accounting::Accounting;
+use crate::driver::status::{self, Result};
+use crate::driver::stubs;
+use crate::driver::table::{Function, Lane};
+use crate::os::arch::{Next, REGISTER_WORDS};
+use crate::{agent, os, residency};
+
+/// Where a gated stub turns on a thread's first call, or when its lane is closed.
+pub extern "C" fn admit(index: u32) -> Next {
+    let function = Function::at(index as usize);
+    match os::keeping_errno(|| residency::enter(function.lane().unwrap_or(Lane::Work))) {
+        Ok(inside) => {
+            // The stub counts the thread out.
+            std::mem::forget(inside);
+            Next::jump(stubs::past_the_gate(function))
+        }
+        Err(failure) => Next::answer(function.family().translate(failure).code() as usize),
+    }
+}
+
+/// The same for a stub that counts nothing.
+pub extern "C" fn admit_uncounted(index: u32) -> Next {
+    match os::keeping_errno(|| residency::enter(Lane::Query)) {
+        Ok(_) => Next::jump(stubs::past_the_gate(Function::at(index as usize))),
+        Err(failure) => Next::answer(failure.code() as usize),
+    }
+}
 
 /// Where every hooked stub leads.
 ///
@@ -39,7 +62,7 @@ pub unsafe extern "C" fn dispatch(
     // SAFETY: the stub passes its own index and arguments.
     let call = &unsafe { Call::new(Function::at(index as usize), registers, stack) };
     status::to_code(os::keeping_errno(|| {
-        let _inside = call.function().lane().map(gate::enter).transpose()?;
+        let _inside = call.function().lane().map(residency::enter).transpose()?;
         // SAFETY: the table gives each function a hook whose parameters are that function's.
         unsafe { include!(concat!(env!("OUT_DIR"), "/dispatch.rs")) }
     }))
@@ -48,10 +71,10 @@ pub unsafe extern "C" fn dispatch(
 /// The process, ready to take memory. A shrunk one wakes now, while a refusal is an allocation's that the
 /// program can handle, and not that of the launch that follows.
 #[inline]
-fn taking() -> Result<&'static Process> {
-    let process = process::attached()?;
+fn taking() -> Result<&'static Accounting> {
+    let accounting = agent::attached()?;
     if Lane::Work.is_closed() {
-        gate::enter(Lane::Work)?;
+        residency::enter(Lane::Work)?;
     }
-    Ok(process)
+    Ok(accounting)
 }

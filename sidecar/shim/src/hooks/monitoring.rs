@@ -12,14 +12,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use gpuslice_api::{Bytes, CardUuid};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use crate::call::{Call, Pointer};
-use crate::cuda::Handle;
-use crate::gate::{self, Lane};
-use crate::nvml;
+use super::call::{Call, Pointer};
+use crate::accounting::pod::{self, Unusable};
+use crate::driver::cuda::Handle;
+use crate::driver::nvml;
+use crate::driver::status::{Failure, Result};
+use crate::driver::table::Function;
+use crate::driver::table::Lane;
 use crate::os::{Leaked, lock};
-use crate::pod::{self, Unusable};
-use crate::status::{Failure, Result};
-use crate::table::Function;
+use crate::{gate, residency};
 
 /// A function and a digest of its inputs.
 type Question = (Function, u64);
@@ -43,7 +44,7 @@ fn ask_or_recall(question: Question, ask: impl FnOnce() -> Result<Vec<u8>>) -> R
             let recalled = lock(answers).get(&question).cloned();
             match recalled {
                 Some(answer) => return Ok(answer),
-                None => gate::enter(Lane::Query).map_err(Failure::for_nvml)?,
+                None => residency::enter(Lane::Query).map_err(Failure::for_nvml)?,
             }
         }
     };
@@ -141,7 +142,7 @@ fn slice(call: &Call, card: Handle) -> Result<Option<Memory>> {
     let ask = || call.forward().map(|()| nvml::uuid(card).map(|uuid| uuid.0.to_vec()).unwrap_or_default());
     let uuid = ask_or_recall(question(call, 1), ask)?.first_chunk().copied().map(CardUuid);
     let Some(card) = uuid.and_then(|uuid| pod.index_of(uuid)) else {
-        let _inside = gate::enter(Lane::Query).map_err(Failure::for_nvml)?;
+        let _inside = residency::enter(Lane::Query).map_err(Failure::for_nvml)?;
         return call.forward().map(|()| None);
     };
     let (total, free): (Bytes, Bytes) = pod.budget_and_free(card);

@@ -1,70 +1,72 @@
 //! Stream-ordered memory. A pool is charged what it has reserved, used or not.
 
-use std::sync::atomic::Ordering::SeqCst;
-
 use gpuslice_api::Bytes;
 use gpuslice_ledger::Kind;
 
+use super::call::{Call, Pointer};
 use super::{taking, unforeseen};
-use crate::call::{Call, Pointer};
-use crate::cuda::{self, Context, Device, Handle, Location, MANAGED_ALLOCATION, Properties, Relaxed, Stream};
-use crate::measure::Pool;
+use crate::accounting::Pool;
+use crate::accounting::Reservation;
+use crate::accounting::{self, Accounting, Card};
+use crate::agent;
+use crate::driver::cuda::{
+    self, Context, Device, Handle, Location, MANAGED_ALLOCATION, Properties, Relaxed, Stream,
+};
+use crate::driver::status::Result;
 use crate::os::{self, lock};
-use crate::process::{self, Card, Process};
-use crate::room::Reservation;
-use crate::status::Result;
 
 /// Pools and graphs grow in steps of this.
 pub const CHUNK: Bytes = Bytes::mib(32);
 
 /// Whether `stream` is recording a graph, which takes nothing until it is launched.
-fn is_recording(process: &Process, stream: Stream) -> bool {
-    process.captures.load(SeqCst) > 0 && stream.is_capturing()
+fn is_recording(accounting: &Accounting, stream: Stream) -> bool {
+    let any = accounting.books().captures > 0;
+    any && stream.is_capturing()
 }
 
 pub fn allocate(call: &Call, _out: Pointer<u64>, bytes: Bytes, stream: Stream) -> Result {
-    let process = taking()?;
-    if is_recording(process, stream) {
+    let accounting = taking()?;
+    if is_recording(accounting, stream) {
         return call.forward();
     }
     let context = stream.context()?;
     let device =
         if Some(context) == Context::current() { Device::current() } else { context.with(Device::current) }?;
     let pool = device.current_pool()?;
-    let card = process.card(device)?;
-    watch(process, card, pool);
-    grow(process, card, call, bytes, stream)
+    let card = accounting.cards.get(device)?;
+    watch(accounting, card, pool);
+    grow(accounting, card, call, bytes, stream)
 }
 
 pub fn allocate_from(call: &Call, _out: Pointer<u64>, bytes: Bytes, pool: Handle, stream: Stream) -> Result {
-    let process = taking()?;
-    if is_recording(process, stream) {
+    let accounting = taking()?;
+    if is_recording(accounting, stream) {
         return call.forward();
     }
     let watched =
-        lock(&process.meter.pools).iter().find(|watched| watched.handle == pool).map(|pool| pool.card);
-    if let Some(card) = process.cards().find(|card| Some(card.index) == watched) {
-        return grow(process, card, call, bytes, stream);
+        lock(&accounting.meter.pools).iter().find(|watched| watched.handle == pool).map(|pool| pool.card);
+    if let Some(card) = accounting.cards.iter().find(|card| Some(card.index) == watched) {
+        return grow(accounting, card, call, bytes, stream);
     }
     // A pool that is neither watched nor a device's default holds host or managed memory.
     let Some(device) = Device::all().find(|device| device.default_pool() == Ok(pool)) else {
         return call.forward();
     };
-    let card = process.card(device)?;
-    watch(process, card, pool);
-    grow(process, card, call, bytes, stream)
+    let card = accounting.cards.get(device)?;
+    watch(accounting, card, pool);
+    grow(accounting, card, call, bytes, stream)
 }
 
-fn watch(process: &Process, card: &Card, handle: Handle) {
-    let mut pools = lock(&process.meter.pools);
+fn watch(accounting: &Accounting, card: &Card, handle: Handle) {
+    let mut pools = lock(&accounting.meter.pools);
     if pools.iter().all(|pool| pool.handle != handle) {
         pools.push(Pool { handle, card: card.index });
     }
 }
 
 /// Whether the pool will find the room inside itself cannot be asked, so room is reserved for all of it.
-fn grow(process: &Process, card: &Card, call: &Call, bytes: Bytes, stream: Stream) -> Result {
-    let reservation = reserve_after_trim(process, card, bytes.round_up(CHUNK), stream)?;
+fn grow(accounting: &Accounting, card: &Card, call: &Call, bytes: Bytes, stream: Stream) -> Result {
+    let reservation = reserve_after_trim(accounting, card, bytes.round_up(CHUNK), stream)?;
     call.forward()?;
     reservation.commit_to_pools();
     Ok(())
@@ -73,30 +75,30 @@ fn grow(process: &Process, card: &Card, call: &Call, bytes: Bytes, stream: Strea
 /// Reserves room for a pool or a graph. If there is none, what the stream has already freed is waited for
 /// and trimmed first: the driver would have used that again.
 pub fn reserve_after_trim<'a>(
-    process: &'a Process,
+    accounting: &'a Accounting,
     card: &'a Card,
     bytes: Bytes,
     stream: Stream,
 ) -> Result<Reservation<'a>> {
-    let mut reservation = process.try_reserve(card, bytes);
-    if reservation.is_none() && bytes <= process.pod.budget(card.index) {
+    let mut reservation = accounting.try_reserve(card, bytes);
+    if reservation.is_none() && bytes <= accounting.pod.budget(card.index) {
         let _relaxed = Relaxed::new();
-        os::within(process.pod.ledger.pacing().max_wait, || {
+        os::within(accounting.pod.ledger.pacing().max_wait, || {
             let busy = stream.is_busy();
-            process.trim_pools(card);
-            reservation = process.try_reserve(card, bytes);
-            reservation.is_some() || !busy || !has_slack(process, card)
+            accounting.trim_pools(card);
+            reservation = accounting.try_reserve(card, bytes);
+            reservation.is_some() || !busy || !has_slack(accounting, card)
         });
     }
-    reservation.map_or_else(|| process.reserve(card, bytes), Ok)
+    reservation.map_or_else(|| accounting.reserve(card, bytes), Ok)
 }
 
 /// Whether a trim could give something back once the card is idle.
-fn has_slack(process: &Process, card: &Card) -> bool {
+fn has_slack(accounting: &Accounting, card: &Card) -> bool {
     let slack =
         |pool: &Pool| Some(cuda::pool_reserved(pool.handle).ok()? - cuda::pool_used(pool.handle).ok()?);
-    lock(&process.meter.pools).iter().any(|pool| pool.card == card.index && slack(pool) >= Some(CHUNK))
-        || process.books().accounts.on(card.index, |account| !account.of(Kind::Graphs).is_zero())
+    lock(&accounting.meter.pools).iter().any(|pool| pool.card == card.index && slack(pool) >= Some(CHUNK))
+        || accounting.books().accounts.on(card.index, |account| !account.of(Kind::Graphs).is_zero())
 }
 
 pub fn create(call: &Call, out: Pointer<Handle>, properties: Pointer<Properties>) -> Result {
@@ -110,22 +112,22 @@ pub fn get(call: &Call, out: Pointer<Handle>, location: Pointer<Location>, alloc
 }
 
 fn found(call: &Call, out: &Pointer<Handle>, location: Location, allocation_type: u32) -> Result {
-    let process = process::attached()?;
+    let accounting = agent::attached()?;
     if allocation_type == MANAGED_ALLOCATION {
-        process.books().managed_pools = true;
+        accounting.books().managed_pools = true;
         return unforeseen::report(call);
     }
-    let card = location.device().map(|device| process.card(device)).transpose()?;
+    let card = location.device().map(|device| accounting.cards.get(device)).transpose()?;
     call.forward()?;
     if let (Some(card), Some(pool)) = (card, out.read()) {
-        watch(process, card, pool);
+        watch(accounting, card, pool);
     }
     Ok(())
 }
 
 pub fn destroy(call: &Call, handle: Handle) -> Result {
-    let Some(process) = process::get() else { return call.forward() };
-    let mut pools = lock(&process.meter.pools);
+    let Some(accounting) = accounting::get() else { return call.forward() };
+    let mut pools = lock(&accounting.meter.pools);
     let Some(at) = pools.iter().position(|pool| pool.handle == handle) else { return call.forward() };
     let (reserved, in_use) = {
         let _relaxed = Relaxed::new();
@@ -135,23 +137,23 @@ pub fn destroy(call: &Call, handle: Handle) -> Result {
     let card = pools.swap_remove(at).card;
     // Its memory stays until its last allocation is freed, and from now on only NVML can tell when.
     // Where NVML will not, it stays charged for good.
-    let for_good = in_use && !process.meter.is_trusted(card);
-    process.enter(card, |books| {
+    let for_good = in_use && !accounting.meter.is_trusted(card);
+    accounting.enter(card, |books| {
         books.accounts.on(card, |account| {
             account.remove(Kind::Pools, reserved);
             if for_good { account.add(Kind::Allocated, reserved) } else { account.presume(reserved) }
         });
     });
     drop(pools);
-    process.measure_all();
+    accounting.measure_all();
     Ok(())
 }
 
 /// `cuMemPoolTrimTo` and `cuDeviceGraphMemTrim`.
 pub fn trim(call: &Call) -> Result {
     call.forward()?;
-    if let Some(process) = process::get() {
-        process.cards().for_each(|card| process.measure_pools(card, |_| ()));
+    if let Some(accounting) = accounting::get() {
+        accounting.cards.iter().for_each(|card| accounting.measure_pools(card, |_| ()));
     }
     Ok(())
 }

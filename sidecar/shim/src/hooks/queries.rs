@@ -5,10 +5,10 @@
 
 use gpuslice_api::Bytes;
 
-use crate::call::{Call, Pointer};
-use crate::cuda::Device;
-use crate::process;
-use crate::status::Result;
+use super::call::{Call, Pointer};
+use crate::agent;
+use crate::driver::cuda::Device;
+use crate::driver::status::Result;
 
 /// An integer that sizes are reported in. The functions from before CUDA 3.2 have 32 bits.
 pub trait Count: Copy + TryFrom<u64> {
@@ -29,14 +29,14 @@ impl Count for u64 {
 
 /// What is free, and the total. A card that is not granted has none.
 fn slice(device: Device, up_to_date: bool) -> Result<(Bytes, Bytes)> {
-    let process = process::attached()?;
-    let Ok(card) = process.find_card(device)? else { return Ok(Default::default()) };
-    if up_to_date && process.meter.is_due(card.index, || false) {
-        process.measure(card);
+    let accounting = agent::attached()?;
+    let Ok(card) = accounting.cards.find(device)? else { return Ok(Default::default()) };
+    if up_to_date && accounting.meter.is_due(card.index, || false) {
+        accounting.measure(card);
     } else if up_to_date {
-        process.measure_pools(card, |_| ());
+        accounting.measure_pools(card, |_| ());
     }
-    let (budget, free) = process.pod.budget_and_free(card.index);
+    let (budget, free) = accounting.pod.budget_and_free(card.index);
     let total = budget - card.bare_context();
     Ok((free.min(total), total))
 }

@@ -1,17 +1,18 @@
 //! Memory and events that cross to other processes. They are charged to their owner alone, and while any
 //! is live neither side may be parked: the driver's restore would fail for good.
 
-use crate::books::Books;
-use crate::call::{Call, Pointer};
-use crate::process;
-use crate::status::Result;
+use super::call::{Call, Pointer};
+use crate::accounting;
+use crate::accounting::books::Books;
+use crate::agent;
+use crate::driver::status::Result;
 
 /// Makes the call and, if it succeeds, notes it and tells the other processes at once.
 pub fn noting(call: &Call, note: impl FnOnce(&mut Books)) -> Result {
-    let process = process::attached()?;
+    let accounting = agent::attached()?;
     call.forward()?;
-    note(&mut process.books());
-    process.publish_blockers();
+    note(&mut accounting.books());
+    accounting.publish_blockers();
     Ok(())
 }
 
@@ -39,9 +40,9 @@ pub fn open(call: &Call, out: Pointer<u64>) -> Result {
 /// `cuIpcCloseMemHandle` and `cuEventDestroy`. The books go first, since another thread may open something
 /// at the same address at once. Nothing is parked until this call has left the gate.
 pub fn close(call: &Call, address: u64) -> Result {
-    let Some(process) = process::get() else { return call.forward() };
+    let Some(accounting) = accounting::get() else { return call.forward() };
     let (exported, imported) = {
-        let mut books = process.books();
+        let mut books = accounting.books();
         let open = books.imported.remove(&address);
         if let Some(open @ 2..) = open {
             books.imported.insert(address, open - 1);
@@ -50,7 +51,7 @@ pub fn close(call: &Call, address: u64) -> Result {
     };
     let result = call.forward();
     if result.is_err() {
-        let mut books = process.books();
+        let mut books = accounting.books();
         books.exported_for_good |= exported;
         books.imported_for_good |= imported;
     }

@@ -5,18 +5,19 @@ use std::sync::Mutex;
 
 use gpuslice_ledger::Note;
 
-use crate::call::Call;
+use super::call::Call;
+use crate::accounting;
+use crate::agent;
+use crate::driver::status::Result;
 use crate::os::{self, Leaked, lock};
-use crate::process;
-use crate::status::Result;
 
 /// A function whose name has one of these could take card memory.
 const SUSPECT: [&str; 7] = ["Alloc", "Create", "Load", "Map", "Pool", "Instantiate", "Reserve"];
 
 /// A module's code and globals are the driver's own memory, and may take the pod past its budget.
 pub fn measure_after(call: &Call) -> Result {
-    let process = process::attached()?;
-    call.forward().map(|()| process.measure_all())
+    let accounting = agent::attached()?;
+    call.forward().map(|()| accounting.measure_all())
 }
 
 /// A function that allocates in a way that has no hook, such as the 32-bit ones from before CUDA 3.2.
@@ -34,8 +35,8 @@ pub fn first_call_of_unknown(name: &CStr) {
 
 fn tell(name: &CStr) {
     static TOLD: Leaked<Mutex<Vec<Box<CStr>>>> = Leaked::new();
-    if let Some(process) = process::get() {
-        process.seat.set_note(Note::UnknownCall, true);
+    if let Some(accounting) = accounting::get() {
+        accounting.seat.set_note(Note::UnknownCall, true);
         let mut told = lock(TOLD.get_or_default());
         if told.iter().all(|earlier| **earlier != *name) {
             told.push(name.into());

@@ -1,0 +1,107 @@
+//! Giving the heap back before the container's limit.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use gpuslice_api::{Bytes, Reclaim};
+use gpuslice_ledger::{Blocker, Step, now};
+
+use crate::accounting::{self, Accounting, pod};
+use crate::gate;
+use crate::os::cgroup::{self, BRINK, Limit};
+use crate::os::heap::{Rest, TRIM_REST, Usage, resident, trim};
+use crate::residency::{host, sweep};
+
+/// A thread looks at the heap each time that it has asked for this much.
+pub const STRIDE: Bytes = Bytes::mib(16);
+/// From this percentage of a limit on, heaps are trimmed, though at most a twentieth of the time.
+const NEAR: u64 = 80;
+/// A process with less resident memory than this is left alone.
+const SMALL: Bytes = Bytes::mib(64);
+/// From this size, or a quarter of its limit, a process gets an agent though it never uses CUDA.
+const LARGE: Bytes = Bytes::mib(256);
+/// How often the agent, or a thread that allocates steadily, looks.
+const LOOK_EVERY: Duration = Duration::from_millis(250);
+/// How often pinned caches are emptied near the limit. They are slow to fill again.
+const PINNED_REST: Duration = Duration::from_secs(5);
+
+static LOOK_REST: Rest = Rest::new();
+/// `Usage::growth` at the last look.
+static GROWTH_SEEN: AtomicU64 = AtomicU64::new(0);
+
+/// Trims if `coming` more bytes would bring the container near its limit. Returns whether they would.
+fn trim_if_near(pod: &pod::Pod, limits: &[Limit], coming: Bytes) -> bool {
+    let past = |percent| limits.iter().any(|limit| limit.is_past(percent, coming));
+    let near = past(NEAR);
+    if near && (TRIM_REST.is_over() || (!coming.is_zero() && past(BRINK))) {
+        let before = resident();
+        trim();
+        pod.ledger.count_reclaim(Step::Trim, before - resident());
+    }
+    near
+}
+
+/// Called from the allocator, before it takes `size` bytes and after it has taken many. A thread that
+/// polls would lose the race with one large allocation. Returns whether the process now needs an agent.
+#[cold]
+pub fn look_before_allocating(size: Bytes) -> bool {
+    let large = size >= STRIDE;
+    if gate::on_our_thread() {
+        return false;
+    }
+    // Until there is an agent, growth calls for a look too: it may be the last before the program goes idle.
+    let usage = accounting::get().is_none().then(Usage::now);
+    // A fork counts its faults from zero.
+    let grown = |usage: &Usage| usage.growth.get().abs_diff(GROWTH_SEEN.load(Relaxed)) >= STRIDE.get();
+    let small = |usage: &Usage| usage.peak + size < SMALL;
+    if usage.as_ref().is_some_and(small)
+        || !(large || usage.as_ref().is_some_and(grown) || LOOK_REST.is_over())
+    {
+        return false;
+    }
+    LOOK_REST.begin(LOOK_EVERY);
+    if let Some(usage) = usage {
+        GROWTH_SEEN.store(usage.growth.get(), Relaxed);
+        if resident() + size < SMALL {
+            return false;
+        }
+    }
+    let Some(pod) = pod::open().ok().filter(|pod| pod.ledger.pacing().reclaim != Reclaim::Off) else {
+        return false;
+    };
+    let limits = cgroup::limits();
+    trim_if_near(pod, &limits, if large { size } else { Bytes::ZERO });
+    let enough = limits.iter().map(|limit| Bytes::new(limit.bytes.get() / 4)).fold(LARGE, Bytes::min);
+    accounting::get().is_none() && resident() >= enough
+}
+
+/// The agent's regular look at host memory.
+#[derive(Default)]
+pub struct Watch {
+    next_look: Duration,
+    next_pinned: Duration,
+}
+
+impl Watch {
+    pub fn look(&mut self, accounting: &'static Accounting) {
+        if now() < self.next_look {
+            return;
+        }
+        let limits = cgroup::limits();
+        self.next_look = now() + if limits.is_empty() { 4 * LOOK_EVERY } else { LOOK_EVERY };
+        accounting.seat.set_host_resident(resident());
+        if accounting.seat.blockers().has(Blocker::HostMemory)
+            && host::reserve(accounting.seat, accounting.charged()).is_some()
+        {
+            accounting.seat.set_blocker(Blocker::HostMemory, false);
+        }
+        let near = accounting.pod.ledger.pacing().reclaim != Reclaim::Off
+            && trim_if_near(accounting.pod, &limits, Bytes::ZERO);
+        let free_to_sweep = !sweep::is_running() && accounting.seat.pending().is_none();
+        if near && free_to_sweep && now() >= self.next_pinned && !accounting.charged().is_zero() {
+            self.next_pinned = now() + PINNED_REST;
+            sweep::begin(accounting, sweep::trim_host);
+        }
+    }
+}

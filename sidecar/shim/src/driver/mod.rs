@@ -1,0 +1,11 @@
+//! The driver: the table of its entry points, where each is, and the calls that we make for ourselves.
+//! Nothing here passes the gate.
+
+pub mod cuda;
+pub mod nvml;
+pub mod status;
+pub mod stubs;
+pub mod table;
+mod targets;
+
+pub use self::targets::{MAX_WORDS, NCCL_IN_USE, TARGETS, UNGATED, adopt, family_of, load};

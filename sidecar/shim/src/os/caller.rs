@@ -1,0 +1,38 @@
+//! Who is asking for memory, read from the call stack. Only an allocation that does not fit asks this.
+
+use std::ffi::{c_int, c_void};
+
+use crate::os::loader::Object;
+
+/// Our own frames and the CUDA runtime's are fewer than this.
+const DEPTH: usize = 24;
+
+unsafe extern "C" {
+    fn _Unwind_Backtrace(visit: extern "C" fn(*mut c_void, *mut c_void) -> c_int, data: *mut c_void)
+    -> c_int;
+    fn _Unwind_GetIP(frame: *mut c_void) -> usize;
+}
+
+/// Whether the caller is PyTorch's caching allocator, which answers a refusal by emptying its cache and
+/// asking again. That the process has PyTorch is not enough: its cuBLAS or Numba would simply fail.
+pub fn retries() -> bool {
+    let own = Object::own();
+    let mut callers = return_addresses().into_iter().filter_map(Object::at);
+    let first = callers.find(|caller| Some(caller) != own.as_ref() && !caller.is_named("libcudart"));
+    first.is_some_and(|caller| caller.is_named("libc10_cuda"))
+        && std::env::var_os("PYTORCH_NO_CUDA_MEMORY_CACHING").is_none()
+}
+
+fn return_addresses() -> Vec<usize> {
+    extern "C" fn visit(frame: *mut c_void, addresses: *mut c_void) -> c_int {
+        const STOP: c_int = 5;
+        // SAFETY: the unwinder passes a valid frame, and the pointer that it was given below.
+        let (addresses, address) = unsafe { (&mut *addresses.cast::<Vec<usize>>(), _Unwind_GetIP(frame)) };
+        addresses.push(address);
+        if addresses.len() < DEPTH { 0 } else { STOP }
+    }
+    let mut addresses = Vec::with_capacity(DEPTH);
+    // SAFETY: the list outlives the call, which only reads the stack.
+    unsafe { _Unwind_Backtrace(visit, (&raw mut addresses).cast()) };
+    addresses
+}

@@ -1,0 +1,23 @@
+//! Finding room in host memory for what leaves the card.
+
+use gpuslice_api::Bytes;
+use gpuslice_ledger::Seat;
+
+use crate::os::cgroup::{self, BRINK, Limit};
+
+/// Host memory that the pod's other processes will leave for this one, until it is dropped.
+pub struct HostRoom(Seat);
+
+impl Drop for HostRoom {
+    fn drop(&mut self) {
+        self.0.reserve_host(0, Bytes::ZERO);
+    }
+}
+
+/// Reserves `bytes` under the container's limit, and on the machine.
+pub fn reserve(seat: Seat, bytes: Bytes) -> Option<HostRoom> {
+    let (limits, room) = (cgroup::limits(), HostRoom(seat));
+    let reserved = seat.reserve_host(limits.first().map_or(0, Limit::id), bytes);
+    let fits = limits.iter().all(|limit| !limit.is_past(BRINK, reserved));
+    (fits && cgroup::machine_available().is_none_or(|available| reserved < available)).then_some(room)
+}

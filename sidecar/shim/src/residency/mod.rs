@@ -1,0 +1,21 @@
+//! Moving the process's memory off its cards, and back: one module for each step of the ladder.
+//!
+//! A step closes the gate, makes sure that nothing is in flight, and gives memory back. The gate stays
+//! closed, and the program's next call wakes the process on its own thread.
+
+mod gauge;
+pub mod host;
+pub mod park;
+mod python;
+mod quiet;
+pub mod shrink;
+pub mod sweep;
+mod wake;
+
+pub use self::gauge::{GAUGE, publish_gauge};
+pub use self::wake::enter;
+
+pub fn after_fork() {
+    quiet::after_fork();
+    sweep::after_fork();
+}

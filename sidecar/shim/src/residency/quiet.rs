@@ -1,0 +1,92 @@
+//! Holding the process still.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Mutex, MutexGuard};
+use std::time::Duration;
+
+use gpuslice_ledger::{Blocker, Outcome};
+
+use crate::accounting::Accounting;
+use crate::accounting::books::Place;
+use crate::driver::cuda::{Context, Stream};
+use crate::driver::table::Lane;
+use crate::gate::{self, Reason};
+use crate::os::{self, Leaked, lock};
+
+/// How long calls in progress get to finish once the gate is closed.
+const DRAIN: Duration = Duration::from_millis(50);
+
+/// Held by the one thread that is moving the process's memory.
+static KEEPER: Leaked<Mutex<()>> = Leaked::new();
+/// A sweep is freeing card memory, which synchronizes the card and would break a capture.
+pub static FREEING: AtomicBool = AtomicBool::new(false);
+
+pub fn after_fork() {
+    KEEPER.forget();
+    FREEING.store(false, SeqCst);
+}
+
+/// Waits for whoever is moving the process's memory, and keeps others from doing so.
+pub fn keep() -> MutexGuard<'static, ()> {
+    lock(KEEPER.get_or_default())
+}
+
+/// Runs `work` with `lanes` closed, if the process is idle and has no call or queued work in flight.
+pub fn while_quiet(
+    accounting: &Accounting,
+    lanes: &[Lane],
+    still_idle: impl Fn() -> bool,
+    work: impl FnOnce() -> Outcome,
+) -> Outcome {
+    // A call that is in progress now would be waited for, with the program's next held up behind it.
+    if gate::anyone_inside(Lane::ACTIVE) {
+        accounting.seat.set_blocker(Blocker::InFlight, true);
+        return Outcome::Busy;
+    }
+    while_closed(accounting, lanes, || {
+        if !still_idle() {
+            return Outcome::Busy;
+        }
+        let in_flight = has_queued_work(accounting, |_| true);
+        accounting.seat.set_blocker(Blocker::InFlight, in_flight);
+        if in_flight { Outcome::Busy } else { work() }
+    })
+}
+
+/// Runs `work` with `lanes` closed and nobody inside them, unless a capture is open.
+pub fn while_closed(accounting: &Accounting, lanes: &[Lane], work: impl FnOnce() -> Outcome) -> Outcome {
+    let Ok(_keeper) = KEEPER.get_or_default().try_lock() else { return Outcome::Busy };
+    if accounting.books().residency.place() != Place::Card {
+        return Outcome::Done;
+    }
+    gate::close(Reason::Reclaim, lanes);
+    let outcome = if FREEING.load(SeqCst) || !os::within(DRAIN, || !gate::anyone_inside(lanes)) {
+        Outcome::Busy
+    } else if accounting.books().captures > 0 {
+        // Even asking about a stream could break a capture.
+        Outcome::Blocked
+    } else {
+        gate::as_keeper(work)
+    };
+    gate::open(Reason::Reclaim);
+    outcome
+}
+
+/// Whether a `chosen` context, green ones included, has work that is not finished.
+pub fn has_queued_work(accounting: &Accounting, chosen: impl Fn(Context) -> bool) -> bool {
+    let streams: Vec<(Stream, Context)> = {
+        let books = accounting.books();
+        let legacy = books.contexts.iter().map(|entry| (Stream::LEGACY, entry.context));
+        let made =
+            books.streams.iter().flat_map(|(stream, owner)| [(*stream, *owner), (Stream::LEGACY, *owner)]);
+        let mut all: Vec<_> = legacy.chain(made).filter(|(_, owner)| chosen(*owner)).collect();
+        all.sort_unstable_by_key(|(stream, owner)| (owner.0, stream.0));
+        all.dedup();
+        all
+    };
+    streams.chunk_by(|one, next| one.1 == next.1).any(|streams| {
+        let any_busy = || Ok(streams.iter().any(|(stream, _)| stream.is_busy()));
+        streams.first().is_some_and(|(_, owner)| owner.with(any_busy).unwrap_or(true))
+    })
+}

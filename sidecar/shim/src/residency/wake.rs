@@ -1,0 +1,59 @@
+//! Going through the gate, and bringing back what a call needs when it is closed.
+
+use gpuslice_api::Bytes;
+use gpuslice_ledger::now;
+
+use super::{park, quiet, shrink};
+use crate::accounting::{self, Accounting};
+use crate::driver::status::{Failure, Result};
+use crate::driver::table::Lane;
+use crate::gate::{self, Inside, Reason};
+
+/// Goes in, waking the process first if the lane is closed. With no room by the deadline it returns
+/// out-of-memory, and the process stays as it was.
+#[inline]
+pub fn enter(lane: Lane) -> Result<Inside> {
+    gate::try_enter(lane).map_or_else(|| enter_closed(lane), Ok)
+}
+
+#[cold]
+fn enter_closed(lane: Lane) -> Result<Inside> {
+    let accounting = accounting::get().filter(|_| !lane.is_closed_for(Reason::Fork));
+    let accounting = accounting.ok_or(Failure::NOT_INITIALIZED)?;
+    let _keeper = quiet::keep();
+    gate::as_keeper(|| {
+        let needs_stacks = || accounting.cards.iter().any(|card| shrink::is_needed_back(accounting, card));
+        if accounting.is_parked() || (Lane::NEEDING_STACKS.contains(&lane) && needs_stacks()) {
+            bring_back(accounting)?;
+        }
+        gate::try_enter(lane).ok_or(Failure::NOT_INITIALIZED)
+    })
+}
+
+fn bring_back(accounting: &Accounting) -> Result {
+    let (mut rooms, mut with_stacks) = (Vec::new(), Vec::new());
+    for card in accounting.cards.iter() {
+        let stacks = shrink::is_needed_back(accounting, card);
+        let (held, away) = {
+            let books = accounting.books();
+            let holding = books.holding(card.index);
+            (holding.total, holding.away - if stacks { Bytes::ZERO } else { books.shrunk_by(card.index) })
+        };
+        if accounting.is_parked() && !away.is_zero() {
+            accounting.pod.ledger.record_arrival(card.index, away);
+        }
+        // A process that the driver had taken past the budget comes back as it was, or it never could.
+        rooms.push(accounting.reserve(card, away.min(accounting.pod.budget(card.index) - held))?);
+        with_stacks.push(stacks);
+    }
+    if accounting.is_parked() {
+        park::undo(accounting, &mut rooms)?;
+    }
+    for (room, _) in rooms.iter_mut().zip(with_stacks).filter(|(_, stacks)| *stacks) {
+        shrink::undo(accounting, room)?;
+    }
+    // A wake counts as activity even when a query caused it, or a poll would have it parked in a loop.
+    drop(gate::try_enter(Lane::Work));
+    accounting.seat.set_last_active(now());
+    Ok(())
+}
