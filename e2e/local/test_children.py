@@ -69,8 +69,9 @@ def test_a_process_that_clears_its_own_environment_before_it_uses_cuda_is_held(r
         worker.allocate(BUDGET)
 
 
-def test_a_library_that_binds_past_the_shim_is_held_or_reported(machine, build):
+def test_a_library_that_binds_past_the_shim_is_ended_when_it_passes_the_budget(machine, build):
     library, flags = build("linked", *SHARED, "-lcuda"), os.RTLD_NOW | os.RTLD_DEEPBIND
     child = machine.start(*UNDER_BUDGET, build("load"), library, flags, "fill_card")
     assert "refused" in child.line()
-    wait_until(lambda: machine.peak() <= BUDGET or "NOT held to the budget" in child.errors, "a warning")
+    wait_until(lambda: machine.used() <= BUDGET, "the card to be within the budget")
+    assert machine.peak() <= BUDGET or "NOT held to the budget" in child.errors

@@ -12,6 +12,7 @@ mod doctor;
 mod engine;
 mod gauge;
 mod installed;
+mod mark;
 mod metrics;
 mod pod;
 mod policy;

@@ -3,15 +3,16 @@
 use std::fs;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail};
 use gpuslice_api::Folder;
 use gpuslice_api::names::{EXECUTOR_VARIABLE, FOLDER_VARIABLE, SHIM_FILE};
-use gpuslice_ledger::Note;
+use gpuslice_ledger::{Note, Stat};
 use tempfile::TempDir;
 
+use crate::mark;
 use crate::pod::{Pod, own_folder};
 
 const PREFIX: &str = "gpuslice-run-";
@@ -90,8 +91,11 @@ pub fn create() -> Result<TempDir> {
 /// only serves the others.
 pub fn has_members(pod: &Pod) -> bool {
     let entry = [FOLDER_VARIABLE.as_bytes(), b"=", pod.folder.root().as_os_str().as_bytes()].concat();
-    let is_member = |process: &Path| {
-        let environment = fs::read(process.join("environ")).unwrap_or_default();
+    let is_member = |pid: u32| {
+        if mark::is_on(pid, &pod.folder) {
+            return Stat::of(pid).is_ok_and(|stat| !stat.zombie || stat.threads > 1);
+        }
+        let environment = fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
         let variables = || environment.split(|byte| *byte == 0);
         let preloads_shim = |variable: &[u8]| {
             variable.starts_with(b"LD_PRELOAD=") && String::from_utf8_lossy(variable).contains(SHIM_FILE)
@@ -104,5 +108,10 @@ pub fn has_members(pod: &Pod) -> bool {
         .processes
         .iter()
         .any(|process| process.state.is_some() && !process.notes.has(Note::Executor))
-        || fs::read_dir("/proc").into_iter().flatten().flatten().any(|process| is_member(&process.path()))
+        || fs::read_dir("/proc")
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+            .any(is_member)
 }

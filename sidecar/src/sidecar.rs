@@ -55,7 +55,7 @@ pub fn serve(arguments: &SidecarArguments) -> Result<ExitCode> {
     thread::Builder::new().spawn(move || gauge::serve(&gauged))?;
     if let Some(command) = arguments.run_of {
         let audited = pod.clone();
-        thread::Builder::new().spawn(move || run::audit(&audited, command))?;
+        thread::Builder::new().spawn(move || run::audit(audited, command))?;
     }
 
     let (ledger, mut lifetime) = (pod.ledger, arguments.run_of.map(Lifetime::of));

@@ -1,56 +1,101 @@
-//! Noticing a run's process that uses a card without the shim, so that it is never silently unlimited.
+//! Finding a run's processes that use a card without the shim, and ending them if they pass the budget.
 //!
-//! That takes `sudo`, `RTLD_DEEPBIND`, or a parent that both drops the variables and starts it by a raw
-//! system call. In a cluster the node does this job.
+//! That takes `RTLD_DEEPBIND`, or a parent that both drops the variables and starts one by a raw system call.
+//! Nothing can refuse such a process's calls. In a cluster the node does this job.
 
 use std::collections::HashSet;
 use std::fs::File;
 use std::io::Write;
 use std::iter;
+use std::os::unix::fs::OpenOptionsExt;
 use std::thread::sleep;
 use std::time::Duration;
 
+use gpuslice_api::Bytes;
 use gpuslice_ledger::Stat;
+use nix::fcntl::OFlag;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use nvml_wrapper::Nvml;
+use nvml_wrapper::enums::device::UsedGpuMemory;
 
-use crate::cards;
 use crate::pod::Pod;
+use crate::{cards, mark};
 
-const EVERY: Duration = Duration::from_secs(2);
+const EVERY: Duration = Duration::from_secs(1);
 
-/// Warns each such descendant of `command` once, on its own standard error.
-pub fn watch(pod: &Pod, command: u32) {
-    sleep(EVERY);
+pub fn watch(mut pod: Pod, command: u32) {
+    // A short command is spared the cost of NVML.
+    sleep(2 * EVERY);
     let Ok(nvml) = cards::nvml() else { return };
     let mut warned = HashSet::new();
     loop {
-        let seated = || pod.snapshot().processes.iter().map(|process| process.pid).collect::<HashSet<_>>();
-        // A process has its seat for longer than NVML lists it, so one of two looks around NVML's has it.
-        let seated_before = seated();
-        let devices =
-            pod.grant.cards().iter().filter_map(|card| nvml.device_by_uuid(card.uuid.to_string()).ok());
-        let listed: Vec<u32> = devices
-            .filter_map(|device| device.running_compute_processes().ok())
-            .flatten()
-            .map(|process| process.pid)
-            .collect();
-        let seated_after = seated();
-        for pid in listed {
-            if !seated_before.contains(&pid)
-                && !seated_after.contains(&pid)
-                && descends_from(pid, command)
-                && warned.insert(pid)
-            {
-                let warning = format!(
-                    "gpuslice: process {pid} uses the card without libgpuslice.so, so its memory is NOT held to the budget; keep LD_PRELOAD in its environment\n"
+        pod.follow_grant();
+        for (card, budget) in pod.budgets().into_iter().enumerate() {
+            let mut unheld = unheld(&nvml, &pod, card, command);
+            for (pid, _) in unheld.iter().filter(|(pid, _)| warned.insert(*pid)) {
+                tell(
+                    *pid,
+                    "uses the card without libgpuslice.so, so its calls are NOT held to the budget, and it will be killed if the run passes that; keep LD_PRELOAD in its environment",
                 );
-                let _ = File::options()
-                    .append(true)
-                    .open(format!("/proc/{pid}/fd/2"))
-                    .and_then(|mut errors| errors.write_all(warning.as_bytes()));
+            }
+            unheld.sort_by_key(|(_, bytes)| *bytes);
+            let mut used = pod.ledger.used(card);
+            for (pid, bytes) in unheld {
+                if used + bytes <= budget {
+                    used += bytes;
+                    continue;
+                }
+                tell(
+                    pid,
+                    &format!(
+                        "is killed: it has no libgpuslice.so, and the run is past its budget of {budget}"
+                    ),
+                );
+                let _ = i32::try_from(pid).map(|pid| kill(Pid::from_raw(pid), Signal::SIGKILL));
             }
         }
         sleep(EVERY);
     }
+}
+
+/// The run's processes that are on a card with no seat, and what each holds. One with no figure may hold anything.
+fn unheld(nvml: &Nvml, pod: &Pod, card: usize, command: u32) -> Vec<(u32, Bytes)> {
+    let seated = || pod.snapshot().processes.iter().map(|process| process.pid).collect::<HashSet<_>>();
+    // A process has its seat for longer than NVML lists it, so one of two looks around NVML's has it.
+    let seated_before = seated();
+    let device = pod.grant.cards().get(card).and_then(|card| nvml.device_by_uuid(card.uuid.to_string()).ok());
+    let listed = device.and_then(|device| device.running_compute_processes().ok()).unwrap_or_default();
+    let seated_after = seated();
+    let is_unheld = |pid: u32| {
+        !seated_before.contains(&pid)
+            && !seated_after.contains(&pid)
+            && (mark::is_on(pid, &pod.folder) || descends_from(pid, command))
+            && is_using_the_driver(pid)
+    };
+    let figure = |used| match used {
+        UsedGpuMemory::Used(bytes) => Bytes::new(bytes),
+        UsedGpuMemory::Unavailable => Bytes::new(u64::MAX),
+    };
+    listed
+        .into_iter()
+        .filter(|listed| is_unheld(listed.pid))
+        .map(|listed| (listed.pid, figure(listed.used_gpu_memory)))
+        .collect()
+}
+
+/// NVML also lists processes that are exiting, and may list the host's pids, which mean other processes here.
+fn is_using_the_driver(pid: u32) -> bool {
+    let maps = std::fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
+    String::from_utf8_lossy(&maps).contains("/libcuda.so") && Stat::of(pid).is_ok_and(|stat| !stat.exiting)
+}
+
+/// Writes to the process's own standard error, unless that would block.
+fn tell(pid: u32, what: &str) {
+    let flags = OFlag::O_NONBLOCK | OFlag::O_NOCTTY;
+    let errors = File::options().append(true).custom_flags(flags.bits()).open(format!("/proc/{pid}/fd/2"));
+    let _ = errors
+        .and_then(|mut errors| errors.write_all(format!("gpuslice: process {pid} {what}\n").as_bytes()));
 }
 
 fn descends_from(pid: u32, ancestor: u32) -> bool {

@@ -20,7 +20,7 @@ pub use self::keeper::keep;
 pub use self::lifetime::Lifetime;
 use crate::cli::RunArguments;
 use crate::shim::Environment;
-use crate::{cards, child, installed, pod, runs, stage};
+use crate::{cards, child, installed, mark, pod, runs, stage};
 
 /// The exit statuses of `env`.
 pub const OWN_FAILURE: u8 = 125;
@@ -71,6 +71,7 @@ pub fn run(arguments: &RunArguments) -> Result<ExitCode> {
     flags.extend(arguments.metrics_addr.map(|address| format!("--metrics-addr={address}")));
     keeper::start(&prepared.folder, &flags)?;
 
+    mark::put(&prepared.folder);
     let error = child::become_command(prepared.environment.command(program).args(rest));
     writeln!(io::stderr(), "gpuslice: cannot run {program:?}: {error}")?;
     Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN }))
