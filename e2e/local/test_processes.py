@@ -40,14 +40,6 @@ def test_a_forked_childs_exit_leaves_its_parents_charge(fenced):
     assert fenced.await_exact() == CONTEXT + GIB
 
 
-def test_a_forked_child_does_not_keep_its_dead_parents_charge(fenced):
-    parent = fenced.worker()
-    parent.allocate(GIB)
-    parent.do("fork(linger=True)")
-    parent.kill()
-    assert fenced.await_exact() == 0
-
-
 def test_a_child_that_is_forked_before_cuda_starts_is_charged_in_its_own_name(fenced):
     parent = fenced.python()
     parent.nvml_memory()

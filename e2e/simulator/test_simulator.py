@@ -110,13 +110,14 @@ def test_visible_devices_reorder_the_cards(simulate):
     assert [card["used"] for card in machine.cards()] == [0, 0, CONTEXT]
 
 
-def test_a_killed_process_is_free_at_once_though_its_child_lives(machine):
+def test_a_killed_process_is_free_once_its_forked_child_has_ended(machine):
     first = machine.worker()
     first.allocate(GIB)
     child, _ = first.do("fork(linger=True)")
     first.kill()
-    assert machine.used() == 0
-    os.kill(child, 0)
+    assert machine.held() == {first.pid: CONTEXT + GIB}
+    os.kill(child, signal.SIGKILL)
+    wait_for(machine.used, 0)
     second = machine.worker()
     assert (machine.held(), machine.peak()) == ({second.pid: CONTEXT}, CONTEXT + GIB)
 

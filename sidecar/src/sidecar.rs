@@ -87,5 +87,5 @@ fn round(pod: &mut Pod, pacing: Pacing, grant_read: &mut Instant) -> Duration {
 }
 
 fn is_busy(snapshot: &Snapshot) -> bool {
-    snapshot.processes.iter().any(|process| process.want.is_some() || process.state.is_none())
+    snapshot.processes.iter().any(|process| process.want.is_some() || process.is_leaving())
 }

@@ -12,7 +12,7 @@ use crate::layout::{self, HEADER_BYTES, Layout, MAGIC, MAX_PROCESSES, VERSION};
 use crate::{account, sys};
 
 /// A grant is far smaller. The rest of a larger file is not read, so it fails to parse.
-const MAX_GRANT_BYTES: u64 = 64 << 10;
+pub const MAX_GRANT_BYTES: u64 = 64 << 10;
 
 /// Why a pod's files cannot be used.
 #[derive(Debug, thiserror::Error)]
@@ -81,7 +81,13 @@ pub(crate) fn check(file: &File, path: &Path) -> Result<(), LedgerError> {
 
 /// A pod's ledger. It stays mapped until the process ends.
 #[derive(Clone, Copy)]
-pub struct Ledger(pub(crate) &'static Layout);
+pub struct Ledger(pub(crate) &'static Layout, pub(crate) &'static Opened);
+
+/// How this process has the ledger open.
+#[derive(Default)]
+pub(crate) struct Opened {
+    pub path: PathBuf,
+}
 
 impl Ledger {
     /// Checks and maps the ledger at `path`. No descriptor stays open.
@@ -89,7 +95,8 @@ impl Ledger {
         let unreadable = |cause| LedgerError::Unreadable { path: path.into(), cause };
         let file = open(path, true).map_err(unreadable)?;
         check(&file, path)?;
-        let ledger = Self(sys::map(&file).map_err(unreadable)?);
+        let opened = Opened { path: std::path::absolute(path).map_err(unreadable)? };
+        let ledger = Self(sys::map(&file).map_err(unreadable)?, Box::leak(opened.into()));
         if ledger.is_plausible() { Ok(ledger) } else { Err(LedgerError::Corrupt(path.into())) }
     }
 

@@ -117,7 +117,9 @@ pub struct Slot {
     pub measured: Time,
     /// When a neighbour last saw that it was dead and still exiting.
     pub seen_exiting: Time,
-    spare: [AtomicU64; 26],
+    /// What is known of its lock, tagged as a charge is; see `heirs`.
+    pub heirs: AtomicU64,
+    spare: [AtomicU64; 25],
     pub cards: [CardCell; MAX_CARDS],
 }
 
@@ -208,7 +210,7 @@ mod tests {
                 arrivals gauge_asked gauge_answered gauged free_on_cards spare;
             ArrivalCell: at card bytes;
             Slot: generation bell want_bell state blockers notes restless pid pid_namespace died last_active
-                command want order ordered reply tried host_resident host_cgroup host_reserved measured seen_exiting spare cards;
+                command want order ordered reply tried host_resident host_cgroup host_reserved measured seen_exiting heirs spare cards;
             WantCell: ticket card flags bytes since lease verdict spare;
             CardCell: kinds shrinkable away spare;
         }

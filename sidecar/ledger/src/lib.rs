@@ -12,6 +12,7 @@ mod account;
 mod control;
 mod file;
 mod gauge;
+mod heirs;
 mod holding;
 mod importers;
 mod ladder;
@@ -30,7 +31,7 @@ mod vocabulary;
 mod wants;
 
 pub use control::{Arrival, Counters, Pacing, Reclaimed};
-pub use file::{Ledger, LedgerError, create, read_grant};
+pub use file::{Ledger, LedgerError, MAX_GRANT_BYTES, create, read_grant};
 pub use holding::Holding;
 pub use ladder::{Frees, Idle, LADDER, PARK_IDLE, Rule, SHRINK_IDLE, Undo};
 pub use layout::MAX_PROCESSES;

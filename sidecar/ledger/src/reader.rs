@@ -27,7 +27,7 @@ pub struct Reader {
 impl Default for Reader {
     fn default() -> Self {
         let (layout, words) = sys::blank();
-        Self { copy: Ledger(layout), words }
+        Self { copy: Ledger(layout, Box::leak(Box::default())), words }
     }
 }
 

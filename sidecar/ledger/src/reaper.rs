@@ -3,13 +3,13 @@
 //! The kernel marks a slot early in a process's exit, and the driver frees at the end of it: 65 to 100 ms
 //! later on an H100.
 
-use std::fs;
-use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::time::Duration;
 
+use crate::heirs::Lock;
 use crate::layout::Slot;
 use crate::life::{Life, Phase};
+use crate::stat::pid_namespace;
 use crate::{Blocker, Flags, Ledger, Stat, account, now};
 
 /// How long a dead process keeps its charges where its exit cannot be watched.
@@ -18,11 +18,21 @@ const GRACE: Duration = Duration::from_millis(150);
 const LONGEST_EXIT: Duration = Duration::from_secs(5);
 /// How long a neighbour's word that it is still exiting holds.
 const SIGHTING: Duration = Duration::from_millis(50);
+/// Where its exit cannot be watched, a lock that lasts this long is taken to be a child's.
+const SLOWEST_UNMAP: Duration = Duration::from_secs(1);
+
+/// Where a dead process's memory is.
+enum Remains {
+    Freed,
+    Leaving,
+    /// A child that it forked keeps it on the card.
+    Inherited,
+}
 
 impl Ledger {
-    /// Frees the slots whose time has come. Returns whether any dead one is left.
+    /// Frees the slots whose time has come. Returns whether any other's is about to.
     pub fn reap(self) -> bool {
-        let mut left = false;
+        let mut leaving = false;
         for (index, (word, slot)) in
             self.0.lives.iter().zip(&self.0.slots).take(self.slots_used()).enumerate()
         {
@@ -30,47 +40,70 @@ impl Ledger {
             if life.phase() != Phase::Dead {
                 continue;
             }
-            if memory_is_free(slot, life.generation()) {
-                life.reap(word, self.0.charges.iter().filter_map(|column| column.get(index)));
-            } else {
-                left = true;
+            let charges = || self.0.charges.iter().filter_map(|column| column.get(index));
+            let is_charged = charges().any(|charge| !account::charge(charge).is_zero());
+            let is_locked = || if is_charged { self.is_locked(index) } else { Some(false) };
+            match remains(slot, life.generation(), is_locked) {
+                Remains::Freed => life.reap(word, charges()),
+                Remains::Leaving => leaving = true,
+                Remains::Inherited => {}
             }
         }
-        left
+        leaving
     }
 }
 
-fn memory_is_free(slot: &Slot, generation: u32) -> bool {
+fn remains(slot: &Slot, generation: u32, is_locked: impl FnOnce() -> Option<bool>) -> Remains {
     let now = now();
+    let start_the_clock = || slot.died.store(account::tag(generation, now.as_millis() as u64), Release);
+    let lock = Lock::of(slot, generation);
     let seen = account::untag(generation, slot.died.load(Acquire)).filter(|millis| *millis > 0);
-    let dead_for = seen.map_or_else(
-        || {
-            slot.died.store(account::tag(generation, now.as_millis() as u64), Release);
-            Duration::ZERO
-        },
-        |millis| now.abs_diff(Duration::from_millis(millis)),
-    );
-    let neighbour = slot.generation.load(Acquire) == generation
-        && pid_namespace().is_some_and(|own| own == slot.pid_namespace.load(Acquire));
-    let exported = Flags::from_bits(slot.blockers.load(Acquire)).has(Blocker::Exported);
-    match neighbour.then(|| exit_of(slot.pid.load(Acquire))) {
-        _ if dead_for >= LONGEST_EXIT => true,
+    let dead_for = seen.map_or(Duration::ZERO, |millis| now.abs_diff(Duration::from_millis(millis)));
+    if seen.is_none() {
+        start_the_clock();
+    }
+    let exit = || {
+        let neighbour = slot.generation.load(Acquire) == generation
+            && pid_namespace().is_some_and(|own| own == slot.pid_namespace.load(Acquire));
+        if neighbour { exit_of(slot.pid.load(Acquire)) } else { Exit::Unknown }
+    };
+    let freed_if = |freed| if freed { Remains::Freed } else { Remains::Leaving };
+    match (lock, lock.map_or(Some(false), |_| is_locked())) {
+        (Some(Lock::Inherited), Some(false)) => {
+            // The driver frees at the end of the last heir's exit, which cannot be watched.
+            start_the_clock();
+            Lock::Inherited.change(Lock::Dropped, slot, generation);
+            Remains::Leaving
+        }
+        (Some(Lock::Inherited), Some(true) | None) => Remains::Inherited,
+        (Some(Lock::Dropped), _) => freed_if(dead_for >= GRACE),
+        (Some(Lock::Taken), Some(true)) => {
+            slot.seen_exiting.set(now);
+            if dead_for >= SLOWEST_UNMAP || exit() == Exit::Complete {
+                Lock::Taken.change(Lock::Inherited, slot, generation);
+            }
+            Remains::Leaving
+        }
+        (Some(Lock::Taken), None) => freed_if(dead_for >= LONGEST_EXIT),
+        (Some(Lock::Taken), Some(false)) | (None, _) => {
+            freed_if(dead_for >= LONGEST_EXIT || has_exited(slot, exit(), dead_for, now))
+        }
+    }
+}
+
+fn has_exited(slot: &Slot, exit: Exit, dead_for: Duration, now: Duration) -> bool {
+    match exit {
         // Its importers need the grace to find out what they have inherited.
-        Some(Exit::Complete) => !exported || dead_for >= GRACE,
-        Some(Exit::Underway) => {
+        Exit::Complete => {
+            !Flags::from_bits(slot.blockers.load(Acquire)).has(Blocker::Exported) || dead_for >= GRACE
+        }
+        Exit::Underway => {
             // Tells the reapers in other containers, the sidecar among them.
             slot.seen_exiting.set(now);
             false
         }
-        Some(Exit::Unknown) | None => dead_for >= GRACE && now.abs_diff(slot.seen_exiting.get()) >= SIGHTING,
+        Exit::Unknown => dead_for >= GRACE && now.abs_diff(slot.seen_exiting.get()) >= SIGHTING,
     }
-}
-
-/// This process's pid namespace, if `/proc` shows that namespace's pids.
-pub fn pid_namespace() -> Option<u64> {
-    let own: u32 = fs::read_link("/proc/self").ok()?.to_str()?.parse().ok()?;
-    let namespace = fs::metadata("/proc/self/ns/pid").ok()?.ino();
-    (own == std::process::id() && namespace != 0).then_some(namespace)
 }
 
 #[derive(Debug, PartialEq, Eq)]

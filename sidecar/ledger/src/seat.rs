@@ -8,9 +8,7 @@ use gpuslice_api::Bytes;
 
 use crate::layout::Slot;
 use crate::life::{Life, Phase};
-use crate::{
-    Blocker, Flag, Flags, Holding, Kind, Ledger, LedgerError, Note, State, account, now, reaper, sys,
-};
+use crate::{Blocker, Flag, Flags, Holding, Kind, Ledger, LedgerError, Note, State, account, now, stat, sys};
 
 /// The right to write one slot. It lasts as long as the thread that took it.
 #[derive(Clone, Copy)]
@@ -55,7 +53,7 @@ impl Seat {
         for small in [&slot.state, &slot.blockers, &slot.notes, &slot.restless] {
             small.store(0, Relaxed);
         }
-        let words = [&slot.want.ticket, &slot.died, &slot.order, &slot.reply, &slot.host_cgroup];
+        let words = [&slot.want.ticket, &slot.died, &slot.heirs, &slot.order, &slot.reply, &slot.host_cgroup];
         let sizes = [&slot.host_resident.0, &slot.host_reserved.0];
         for word in words.into_iter().chain(sizes).chain(slot.tried.iter().map(|time| &time.0)) {
             word.store(0, Relaxed);
@@ -68,7 +66,7 @@ impl Seat {
             word.store(u64::from_le_bytes(std::array::from_fn(|_| text.next().unwrap_or(0))), Relaxed);
         }
         slot.pid.store(std::process::id(), Relaxed);
-        slot.pid_namespace.store(reaper::pid_namespace().unwrap_or(0), Relaxed);
+        slot.pid_namespace.store(stat::pid_namespace().unwrap_or(0), Relaxed);
         slot.last_active.set(now());
         slot.generation.store(self.life.generation(), Release);
     }
@@ -81,6 +79,10 @@ impl Seat {
     /// The slot's number.
     pub fn index(self) -> usize {
         self.index
+    }
+
+    pub(crate) fn generation(self) -> u32 {
+        self.life.generation()
     }
 
     /// This slot's charge on a card. There is none once the slot has passed to someone else.

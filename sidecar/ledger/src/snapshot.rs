@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use gpuslice_api::Bytes;
 
+use crate::heirs::Lock;
 use crate::layout::Slot;
 use crate::life::{Life, Phase};
 use crate::{
@@ -36,6 +37,8 @@ pub struct Process {
     pub command: String,
     /// Its state, or `None` once it has died.
     pub state: Option<State>,
+    /// It has died, and a child that it forked keeps its memory on the card.
+    pub inherited: bool,
     /// When it last used a card.
     pub last_active: Duration,
     /// How many parks in a row it undid at once.
@@ -72,6 +75,11 @@ impl Process {
     /// Its charge on all cards together.
     pub fn total(&self) -> Bytes {
         self.cards.iter().map(|holding| holding.total).sum()
+    }
+
+    /// Whether it has died, and its memory is about to be free.
+    pub fn is_leaving(&self) -> bool {
+        self.state.is_none() && !self.inherited
     }
 
     /// Whether it can be given an order. A waiter holds its allocator's lock, and perhaps the GIL.
@@ -150,6 +158,7 @@ impl Ledger {
             pid: slot.pid.load(Acquire),
             command: String::from_utf8_lossy(&command).replace(char::is_control, " ").trim().into(),
             state: alive.then_some(state),
+            inherited: Lock::of(slot, life.generation()) == Some(Lock::Inherited),
             last_active: slot.last_active.get(),
             restless: slot.restless.load(Acquire),
             blockers: Flags::from_bits(slot.blockers.load(Acquire)),

@@ -1,5 +1,6 @@
 //! What `/proc/PID/stat` says of a process.
 
+use std::os::unix::fs::MetadataExt;
 use std::{fs, io};
 
 /// `PF_EXITING`, in its flags.
@@ -36,4 +37,11 @@ impl Stat {
             threads: number(17)?,
         })
     }
+}
+
+/// This process's pid namespace, if `/proc` shows that namespace's pids.
+pub fn pid_namespace() -> Option<u64> {
+    let own: u32 = fs::read_link("/proc/self").ok()?.to_str()?.parse().ok()?;
+    let namespace = fs::metadata("/proc/self/ns/pid").ok()?.ino();
+    (own == std::process::id() && namespace != 0).then_some(namespace)
 }

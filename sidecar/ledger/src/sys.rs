@@ -42,6 +42,32 @@ pub fn map(file: &File) -> io::Result<&'static Layout> {
     layout.map(|layout| unsafe { layout.as_ref() }).ok_or_else(io::Error::last_os_error)
 }
 
+/// Applies a locking command to one byte of a file, and returns the type of lock in the answer.
+fn on_byte(file: &File, byte: usize, command: i32, kind: i32) -> io::Result<i32> {
+    let mut lock = libc::flock { l_type: kind as i16, l_whence: 0, l_start: byte as i64, l_len: 1, l_pid: 0 };
+    // SAFETY: the descriptor is open, and the record outlives the call.
+    match unsafe { libc::fcntl(file.as_raw_fd(), command, &raw mut lock) } {
+        0 => Ok(lock.l_type.into()),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+/// Locks a byte for as long as this address space, or a fork of it, lasts. The lock belongs to the open
+/// file, which a mapping keeps open.
+pub fn lock_until_exec(file: &File, byte: usize) -> io::Result<()> {
+    on_byte(file, byte, libc::F_OFD_SETLK, libc::F_RDLCK)?;
+    // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing, and this one is never used.
+    match unsafe { libc::mmap(ptr::null_mut(), 1, libc::PROT_NONE, libc::MAP_SHARED, file.as_raw_fd(), 0) } {
+        libc::MAP_FAILED => Err(io::Error::last_os_error()),
+        _ => Ok(()),
+    }
+}
+
+/// Whether anyone has a byte locked.
+pub fn is_locked(file: &File, byte: usize) -> io::Result<bool> {
+    on_byte(file, byte, libc::F_OFD_GETLK, libc::F_WRLCK).map(|kind| kind != libc::F_UNLCK)
+}
+
 /// A zeroed layout in this process's own memory, never freed, and the same memory as words. Its pages
 /// take no room until they are written.
 pub fn blank() -> (&'static Layout, &'static [AtomicU64]) {

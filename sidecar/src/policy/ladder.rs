@@ -58,7 +58,7 @@ impl Round<'_> {
     /// What a process is about to give back, by dying or by an order.
     fn coming_from(&self, process: &Process, card: usize) -> Bytes {
         let counts = |(step, age): &(Step, Duration)| step.rule().frees == Frees::Everything || *age < PROMPT;
-        if process.state.is_none() {
+        if process.is_leaving() {
             return process.on(card).total;
         }
         self.step_underway(process).filter(counts).map_or(Bytes::ZERO, |(step, _)| gain(process, card, step))

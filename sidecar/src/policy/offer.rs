@@ -70,7 +70,7 @@ impl Round<'_> {
 
     /// The most that a process could give for a shortage that `began` then, with nobody waiting for it to go idle.
     pub(super) fn offer_now(&self, process: &Process, card: usize, began: Duration) -> Bytes {
-        if process.state.is_none() {
+        if process.is_leaving() {
             return process.on(card).total;
         }
         let reachable = self.is_available(process) || self.step_underway(process).is_some();
@@ -96,6 +96,10 @@ impl Round<'_> {
         began: Duration,
         patient: bool,
     ) -> Bytes {
+        if process.inherited {
+            // A data loader soon finds that its parent has gone.
+            return if patient { process.on(card).total } else { Bytes::ZERO };
+        }
         let is_silent = |(step, age)| age >= self.pacing.patience(step) + TIME_TO_REPORT;
         let stopped = process.want.is_none() && self.order_of(process).is_some_and(is_silent);
         let possible = |step: Step| {

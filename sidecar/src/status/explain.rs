@@ -3,6 +3,8 @@
 use gpuslice_ledger::{Blocker, Note, Process};
 
 pub const NO_CARDS: &str = "no cards: heap trimming alone";
+pub const INHERITED: &str =
+    "has ended, but its memory stays on the card until the children that it forked do";
 pub const SIDECAR_DOWN: &str = "the sidecar is down: the budget holds, but nothing is reclaimed";
 
 /// Every reason against parking a process, if there is any.

@@ -200,6 +200,7 @@ impl ProcessReport {
             cannot_park: process.blockers.iter().map(Blocker::name).collect(),
             notes: want
                 .into_iter()
+                .chain(process.inherited.then(|| explain::INHERITED.into()))
                 .chain(strays)
                 .chain(process.notes.iter().map(|note| explain::note(note).into()))
                 .chain(blockers)

@@ -84,7 +84,7 @@ impl Account {
     pub fn clear_if_dead(&self, layout: &Layout, slot: usize) {
         self.settle();
         let seen = self.held[slot].load(SeqCst);
-        if seen & FIGURE != 0 && !life::is_alive(layout.lives[slot].load(SeqCst)) {
+        if seen & FIGURE != 0 && !life::is_alive(layout, slot) {
             let _ = self.held[slot].compare_exchange(seen, seen & !FIGURE, SeqCst, SeqCst);
         }
     }

@@ -73,9 +73,9 @@ fn rows(layout: &Layout) -> impl Iterator<Item = &HoldRow> {
 }
 
 fn living(layout: &Layout) -> impl Iterator<Item = (u64, u64)> {
-    rows(layout).map(|row| (row.who.load(SeqCst), row.what.load(SeqCst))).filter(|&(who, what)| {
-        who != 0 && who >> 32 == what >> 32 && life::is_alive(layout.lives[slot_of(who)].load(SeqCst))
-    })
+    rows(layout)
+        .map(|row| (row.who.load(SeqCst), row.what.load(SeqCst)))
+        .filter(|&(who, what)| who != 0 && who >> 32 == what >> 32 && life::is_alive(layout, slot_of(who)))
 }
 
 /// The slot and the size in MiB of each block of a card that an importer has inherited.
@@ -94,7 +94,7 @@ pub(crate) fn inherited(layout: &Layout, card: usize) -> Vec<(usize, u64)> {
 pub(crate) fn clear_if_dead(layout: &Layout, slot: usize) {
     for row in rows(layout) {
         let who = row.who.load(SeqCst);
-        if who != 0 && slot_of(who) == slot && !life::is_alive(layout.lives[slot].load(SeqCst)) {
+        if who != 0 && slot_of(who) == slot && !life::is_alive(layout, slot) {
             let _ = row.who.compare_exchange(who, 0, SeqCst, SeqCst);
         }
     }

@@ -16,7 +16,7 @@ pub(crate) const MAX_HOLDS: usize = 1 << 16;
 pub(crate) const KEPT_XIDS: usize = 64;
 
 /// Names the layout: change the digit when the layout changes.
-pub(crate) const MAGIC: [u8; 8] = *b"gpu-sim3";
+pub(crate) const MAGIC: [u8; 8] = *b"gpu-sim4";
 
 #[repr(C)]
 pub(crate) struct Layout {
@@ -55,6 +55,8 @@ pub(crate) struct Slot {
     pub pid: AtomicU32,
     pub serial: AtomicU32,
     pub state: AtomicU32,
+    /// One more than `serial`, from its first fork until its children are known to have gone.
+    pub forked: AtomicU32,
     /// A bit for each card on which the process has a context.
     pub contexts: AtomicU32,
     /// How much of what it holds on each card NVML does not put down to it.

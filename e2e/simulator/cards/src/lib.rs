@@ -7,6 +7,7 @@
 #![allow(unsafe_code)]
 
 mod account;
+mod children;
 pub mod ffi;
 mod hold;
 mod layout;

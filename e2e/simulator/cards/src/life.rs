@@ -1,7 +1,7 @@
 //! Signs of life: each slot has a robust futex word, owned by a thread that does nothing else.
 //!
 //! The kernel marks the word when that thread ends, which it does on exit, on a fatal signal and on
-//! `exec`. A forked child has no such thread, so it cannot keep its parent's slot alive.
+//! `exec`. A forked child has no such thread, and keeps its parent's slot in another way; see `children`.
 
 use std::ffi::{CString, c_void};
 use std::sync::atomic::Ordering::SeqCst;
@@ -11,17 +11,17 @@ use std::time::Duration;
 use std::{mem, ptr, thread};
 
 use crate::layout::{Layout, MAX_PROCESSES};
-use crate::{hold, namespace};
+use crate::{children, hold, namespace};
 
 const OWNER: u32 = 0x3fff_ffff;
 
-pub(crate) fn is_alive(word: u32) -> bool {
-    word & OWNER != 0
+/// Whether a slot's owner, or a child that it forked, still has the driver open.
+pub(crate) fn is_alive(layout: &Layout, slot: usize) -> bool {
+    layout.lives[slot].load(SeqCst) & OWNER != 0 || children::remain(layout, slot)
 }
 
 pub(crate) fn living(layout: &Layout) -> impl Iterator<Item = usize> {
-    let slots = layout.lives.iter().take(layout.slots_used.load(SeqCst) as usize);
-    slots.enumerate().filter(|(_, word)| is_alive(word.load(SeqCst))).map(|(slot, _)| slot)
+    (0..layout.slots_used.load(SeqCst) as usize).filter(|&slot| is_alive(layout, slot))
 }
 
 /// What the claiming thread is given, and where it answers.
@@ -91,7 +91,7 @@ fn claim_for_this_thread(layout: &Layout) -> Option<usize> {
     (0..MAX_PROCESSES).find(|&slot| {
         let word = &layout.lives[slot];
         let seen = word.load(SeqCst);
-        if is_alive(seen) {
+        if seen & OWNER != 0 || is_alive(layout, slot) {
             return false;
         }
         for account in layout.accounts.iter().take(layout.header.cards as usize) {

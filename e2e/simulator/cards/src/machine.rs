@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::{ptr, slice};
 
 use crate::layout::{Header, Layout, MAGIC, MAX_CARDS, State};
-use crate::{MIB, Settings, hold, life, pid_namespace};
+use crate::{MIB, Settings, children, hold, life, pid_namespace};
 
 /// A mapped state file. The mapping lasts as long as the process.
 pub struct Machine {
@@ -73,6 +73,7 @@ impl Machine {
             format!("cannot use {}: {error}; run under e2e/simulate, or see `simctl create`", path.display())
         })?;
         let path = std::path::absolute(path).map_err(|error| error.to_string())?;
+        children::FILE.get_or_init(|| path.clone());
         Ok(Self { layout, path, settings: layout.header.settings.with_variables()? })
     }
 

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::SeqCst;
 
 use crate::layout::{Layout, Slot, State};
-use crate::{Card, MIB, Machine, life, pid_namespace};
+use crate::{Card, MIB, Machine, children, life, pid_namespace};
 
 /// This process's place in a [`Machine`]. Its threads must take turns to call `take` and `give_back`.
 pub struct Member {
@@ -21,6 +21,7 @@ impl Member {
         member.entry().serial.store(machine.layout.joined.fetch_add(1, SeqCst), SeqCst);
         member.entry().pid_namespace.store(pid_namespace(), SeqCst);
         member.entry().pid.store(std::process::id(), SeqCst);
+        children::watch(member.layout, member.slot);
         Some(member)
     }
 

@@ -131,6 +131,7 @@ impl Accounting {
             let stacks = books.contexts_on(card.index).map(|entry| entry.stack.times(entry.threads)).sum();
             books.accounts.on(card.index, |account| {
                 account.shrinkable = stacks;
+                let before = account.resident();
                 match reading {
                     Reading::Figure(figure) => account.reconcile(mark, figure),
                     // With no context the driver holds nothing of its own, and NVML does not list the rest.
@@ -143,12 +144,13 @@ impl Accounting {
                     }
                     _ => {}
                 }
+                account.note_overshoot(before, self.pod.limits.on(card.index));
             });
         });
         if contexts > 0 {
             self.seat.set_note(Note::Estimated, estimated);
         }
-        if self.pod.ledger.used(card.index) > self.pod.budget(card.index) {
+        if self.pod.ledger.used(card.index) > self.pod.limits.on(card.index) {
             self.pod.ledger.ring_sidecar();
         }
     }
@@ -176,12 +178,24 @@ impl Accounting {
                 Err(_) => break,
             };
             let Some(figure) = own_figure(&listed, std::process::id()) else { break };
-            if dial.trusted.load(Acquire) || listed.iter().all(|entry| pid_exists(entry.pid)) {
+            if dial.trusted.load(Acquire) || listed.iter().all(|entry| self.is_local(entry.pid)) {
                 dial.trusted.store(true, Release);
                 return Reading::Figure(figure);
             }
         }
         Reading::Unlisted
+    }
+
+    /// NVML goes on listing a dead process for as long as a child that it forked lives.
+    fn is_local(&self, pid: u32) -> bool {
+        pid_exists(pid)
+            || self
+                .pod
+                .ledger
+                .snapshot(0)
+                .processes
+                .iter()
+                .any(|dead| dead.state.is_none() && dead.pid == pid)
     }
 
     /// Charges what a card's pools and graphs have reserved, together with whatever else `change` enters.

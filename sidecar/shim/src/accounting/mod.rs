@@ -4,6 +4,7 @@
 
 pub mod books;
 mod cards;
+mod limit;
 mod measure;
 pub mod pod;
 mod room;
@@ -139,8 +140,8 @@ impl Accounting {
     /// Publishes the reasons against parking that the books know of.
     pub fn publish_blockers(&self) {
         let books = self.books();
-        let managed =
-            books.managed_pools || books.accounts.iter().any(|account| !account.of(Kind::Managed).is_zero());
+        let managed = !books.managed_pools.is_empty()
+            || books.accounts.iter().any(|account| !account.of(Kind::Managed).is_zero());
         for (blocker, applies) in [
             (Blocker::Capture, books.captures > 0),
             (Blocker::Exported, books.exported_for_good || !books.exported.is_empty()),

@@ -1,16 +1,16 @@
 //! The grant and the ledger of the pod, or the run, that this process is in.
 
 use std::fmt;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use gpuslice_api::names::FOLDER_VARIABLE;
 use gpuslice_api::{Bytes, CardUuid, Folder};
-use gpuslice_ledger::{Ledger, LedgerError, read_grant};
+use gpuslice_ledger::{Ledger, LedgerError};
 
 use super::books::CardIndex;
+use super::limit::Limits;
 use crate::driver::status::Failure;
 use crate::exec;
 use crate::os::{self, Leaked};
@@ -20,10 +20,7 @@ static POD: Leaked<Pod> = Leaked::new();
 pub struct Pod {
     pub folder: Folder,
     pub ledger: Ledger,
-    /// Each card, with its budget as the grant last gave it.
-    cards: Vec<(CardUuid, AtomicU64)>,
-    /// Changes when the grant file is replaced.
-    grant_stamp: AtomicU64,
+    pub limits: Limits,
 }
 
 /// Why this process cannot be held to a budget, and so may not use a card.
@@ -67,51 +64,25 @@ pub fn open() -> Result<&'static Pod, Unusable> {
         return Ok(pod);
     }
     let folder = Folder::choose(exec::run_folder(), Path::exists).ok_or(Unusable::NoFolder)?;
-    let grant_stamp = grant_stamp(&folder).into();
-    let grant = read_grant(&folder).map_err(Unusable::Files)?;
+    let limits = Limits::open(folder.clone()).map_err(Unusable::Files)?;
     let ledger = Ledger::open(&folder.ledger_file()).map_err(Unusable::Files)?;
-    let cards = grant.cards().iter().map(|card| (card.uuid, card.bytes.get().into())).collect();
-    Ok(POD.set(Pod { folder, ledger, cards, grant_stamp }))
-}
-
-fn grant_stamp(folder: &Folder) -> u64 {
-    let stamp =
-        |file: std::fs::Metadata| file.ino() ^ (file.ctime() as u64) << 32 ^ (file.ctime_nsec() as u64) << 2;
-    folder.grant_file().metadata().map_or(0, stamp)
+    Ok(POD.set(Pod { folder, ledger, limits }))
 }
 
 impl Pod {
     pub fn uuids(&self) -> impl Iterator<Item = CardUuid> {
-        self.cards.iter().map(|(uuid, _)| *uuid)
+        self.limits.uuids()
     }
 
     pub fn index_of(&self, uuid: CardUuid) -> Option<CardIndex> {
         self.uuids().position(|granted| granted == uuid)
     }
 
-    #[inline]
-    pub fn budget(&self, card: CardIndex) -> Bytes {
-        Bytes::new(self.cards.get(card).map_or(0, |(_, budget)| budget.load(Relaxed)))
-    }
-
-    /// Takes up a replaced grant. While it is missing or damaged, the last budgets hold.
-    pub fn follow_grant(&self) {
-        let stamp = grant_stamp(&self.folder);
-        if stamp != self.grant_stamp.load(Relaxed)
-            && let Ok(grant) = read_grant(&self.folder)
-        {
-            for (uuid, budget) in &self.cards {
-                let granted = grant.cards().iter().find(|card| card.uuid == *uuid);
-                budget.store(granted.map_or(0, |card| card.bytes.get()), Relaxed);
-            }
-            self.grant_stamp.store(stamp, Relaxed);
-        }
-    }
-
-    /// The budget on a card and what is left of it, now.
-    pub fn budget_and_free(&self, card: CardIndex) -> (Bytes, Bytes) {
-        self.follow_grant();
+    /// The limit on a card and what is left of it, now.
+    pub fn limit_and_free(&self, card: CardIndex) -> (Bytes, Bytes) {
+        self.limits.follow_grant();
         self.ledger.reap();
-        (self.budget(card), self.budget(card) - self.ledger.used(card))
+        let limit = self.limits.on(card);
+        (limit, limit - self.ledger.used(card))
     }
 }

@@ -141,7 +141,7 @@ impl Accounting {
             self.measure(card);
             books = self.books();
         }
-        let limit = self.pod.budget(card.index) - spare;
+        let limit = self.pod.limits.on(card.index) - spare;
         let total = books.charge(card.index) + bytes;
         let reserved = books.accounts.on(card.index, |account| {
             let fits = self.seat.try_charge(card.index, total, limit);
@@ -168,7 +168,7 @@ impl Accounting {
             lock(&self.queue.times).ran_out.is_none_or(|then| now().saturating_sub(then) > max_wait);
         let want = Want { ticket: 0, card: card.index, bytes, since, retries: early, patient };
 
-        self.pod.follow_grant();
+        self.pod.limits.follow_grant();
         ledger.reap();
         self.trim_pools(card);
         self.measure(card);
@@ -176,7 +176,7 @@ impl Accounting {
             return Ok(reservation);
         }
         let own = self.books().charge(card.index);
-        let possible = own + bytes <= self.pod.budget(card.index);
+        let possible = own + bytes <= self.pod.limits.on(card.index);
         let deadline = since + max_wait;
         if let Some(reservation) = possible.then(|| self.queue_for(card, want, deadline)).flatten() {
             ledger.count_wait_granted(now().saturating_sub(since));
@@ -226,7 +226,7 @@ impl Accounting {
         self.seat.await_want(ticket, POLL, |verdict| {
             let dying = ledger.reap();
             let ladder = ledger.pacing().reclaim != Reclaim::Off && ledger.sidecar_is_up();
-            let fits_alone = ledger.used(card.index) + want.bytes <= self.pod.budget(card.index);
+            let fits_alone = ledger.used(card.index) + want.bytes <= self.pod.limits.on(card.index);
             let over =
                 verdict == Some(Verdict::Refuse) || now() >= deadline || !(ladder || dying || fits_alone);
             // Nobody is refused while there is room, even if it is being saved up for an earlier want.
@@ -265,7 +265,7 @@ impl Accounting {
                 rest.iter().map(|holder| holder.on(card.index).total).sum::<Bytes>()
             );
         }
-        let budget = self.pod.budget(card.index);
+        let budget = self.pod.limits.on(card.index);
         os::say(format_args!(
             "out of memory: {bytes} more does not fit the budget of {budget} on device {}{text}",
             card.device.0

@@ -61,7 +61,7 @@ impl Agent {
     fn round(&mut self) -> Duration {
         let accounting = self.accounting;
         accounting.meter.start_if_wanted();
-        accounting.pod.follow_grant();
+        accounting.pod.limits.follow_grant();
         self.note_activity();
         accounting.publish_blockers();
         self.note_driver_blockers();

@@ -64,6 +64,10 @@ pub struct GraphAllocation {
 
 pub const MANAGED_ALLOCATION: u32 = 2;
 pub const STACK_LIMIT: u32 = 0;
+pub const HEAP_LIMIT: u32 = 2;
+pub const PENDING_LAUNCH_LIMIT: u32 = 4;
+/// Pools and graphs grow in steps of this.
+pub const POOL_CHUNK: Bytes = Bytes::mib(32);
 pub const ARRAY_DEFERRED_MAPPING: u32 = 0x80;
 
 /// The address of a local, as an argument.
@@ -189,9 +193,14 @@ impl Context {
     }
 }
 
+/// One of the current context's limits.
+pub fn limit(which: u32) -> Result<u64> {
+    ask(Function::cuCtxGetLimit, |out| [out, which as usize])
+}
+
 /// The stack of each thread of the current context.
 pub fn stack_limit() -> Result<Bytes> {
-    ask(Function::cuCtxGetLimit, |out| [out, STACK_LIMIT as usize]).map(Bytes::new)
+    limit(STACK_LIMIT).map(Bytes::new)
 }
 
 pub fn set_stack_limit(limit: Bytes) -> Result {

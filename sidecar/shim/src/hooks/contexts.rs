@@ -3,7 +3,6 @@
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use gpuslice_api::Bytes;
 use gpuslice_ledger::Kind;
 
 use super::call::{Call, Pointer};
@@ -11,16 +10,18 @@ use super::shortcut;
 use crate::accounting::books::ContextEntry;
 use crate::accounting::{self, Accounting, Card, DEFAULT_STACK};
 use crate::agent;
-use crate::driver::cuda::{self, Context, Device};
+use crate::driver::cuda::{Context, Device};
 use crate::driver::status::{Failure, Result};
 use crate::gate;
 use crate::os::{duty, lock};
 
 pub fn init(call: &Call) -> Result {
     static STARTED: AtomicBool = AtomicBool::new(false);
-    agent::attached()?;
+    let accounting = agent::attached()?;
     call.forward()?;
     if !STARTED.swap(true, Relaxed) {
+        // Without it only the charge of an orphan's parent comes back too early, which the audit sees.
+        let _ = accounting.seat.bequeath();
         duty::stand_down_at_exit();
         shortcut::take();
     }
@@ -174,26 +175,4 @@ pub fn detach(call: &Call, context: Context) -> Result {
             .map(|entry| entry.attached -= 1)
     });
     if lives_on.is_some() { call.forward() } else { destroy(call, context) }
-}
-
-/// A larger stack is taken at once, for every thread that the card can run.
-pub fn set_limit(call: &Call, limit: u32, value: Bytes) -> Result {
-    /// The driver refuses more than this as an invalid value.
-    const MAX_STACK: Bytes = Bytes::new(512 << 10);
-    if limit != cuda::STACK_LIMIT || value > MAX_STACK {
-        return call.forward();
-    }
-    let accounting = agent::attached()?;
-    let (card, context) = accounting.cards.here()?;
-    let growth = (value - cuda::stack_limit()?).times(card.threads).round_up(crate::accounting::books::PAGE);
-    let reservation = accounting.reserve(card, growth)?;
-    call.forward()?;
-    reservation.commit(|books| {
-        books.accounts.on(card.index, |account| account.presume(growth));
-        if let Some(entry) = books.context_mut(context) {
-            entry.stack = value;
-        }
-    });
-    accounting.measure(card);
-    Ok(())
 }

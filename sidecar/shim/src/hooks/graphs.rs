@@ -5,11 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use gpuslice_api::Bytes;
 
 use super::call::{Call, Pointer};
-use super::pools::{CHUNK, reserve_after_trim};
+use super::pools::reserve_after_trim;
 use crate::accounting::Reservation;
 use crate::accounting::{self, Accounting};
 use crate::agent;
-use crate::driver::cuda::{self, Device, GraphAllocation, Handle, Stream};
+use crate::driver::cuda::{self, Device, GraphAllocation, Handle, POOL_CHUNK, Stream};
 use crate::driver::status::Result;
 
 type Needs = Vec<(Device, Bytes)>;
@@ -36,14 +36,14 @@ fn needs_of(graph: Handle) -> Needs {
 /// The driver may take one more.
 fn footprint<'a>(nodes: impl Iterator<Item = &'a GraphAllocation>) -> Bytes {
     let chunks = |node: &GraphAllocation| {
-        (node.address / CHUNK.get(), (Bytes::new(node.address) + node.bytes).units(CHUNK))
+        (node.address / POOL_CHUNK.get(), (Bytes::new(node.address) + node.bytes).units(POOL_CHUNK))
     };
     let mut spans: Vec<(u64, u64)> = nodes.map(chunks).collect();
     spans.sort_unstable();
     let (count, _) = spans.into_iter().fold((1, 0), |(count, covered), (start, end)| {
         (count + end.saturating_sub(start.max(covered)), end.max(covered))
     });
-    CHUNK.times(count)
+    POOL_CHUNK.times(count)
 }
 
 fn remember(accounting: &Accounting, executable: Handle, needs: Needs) {

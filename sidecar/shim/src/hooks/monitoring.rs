@@ -145,6 +145,6 @@ fn slice(call: &Call, card: Handle) -> Result<Option<Memory>> {
         let _inside = residency::enter(Lane::Query).map_err(Failure::for_nvml)?;
         return call.forward().map(|()| None);
     };
-    let (total, free): (Bytes, Bytes) = pod.budget_and_free(card);
+    let (total, free): (Bytes, Bytes) = pod.limit_and_free(card);
     Ok(Some(Memory { total: total.get(), free: free.get(), used: (total - free).get() }))
 }

@@ -4,19 +4,16 @@ use gpuslice_api::Bytes;
 use gpuslice_ledger::Kind;
 
 use super::call::{Call, Pointer};
-use super::{taking, unforeseen};
+use super::{managed_pools, taking};
 use crate::accounting::Pool;
 use crate::accounting::Reservation;
 use crate::accounting::{self, Accounting, Card};
 use crate::agent;
 use crate::driver::cuda::{
-    self, Context, Device, Handle, Location, MANAGED_ALLOCATION, Properties, Relaxed, Stream,
+    self, Context, Device, Handle, Location, MANAGED_ALLOCATION, POOL_CHUNK, Properties, Relaxed, Stream,
 };
 use crate::driver::status::Result;
 use crate::os::{self, lock};
-
-/// Pools and graphs grow in steps of this.
-pub const CHUNK: Bytes = Bytes::mib(32);
 
 /// Whether `stream` is recording a graph, which takes nothing until it is launched.
 fn is_recording(accounting: &Accounting, stream: Stream) -> bool {
@@ -24,16 +21,20 @@ fn is_recording(accounting: &Accounting, stream: Stream) -> bool {
     any && stream.is_capturing()
 }
 
+fn card_of(accounting: &Accounting, stream: Stream) -> Result<&Card> {
+    let context = stream.context()?;
+    let device =
+        if Some(context) == Context::current() { Device::current() } else { context.with(Device::current) }?;
+    accounting.cards.get(device)
+}
+
 pub fn allocate(call: &Call, _out: Pointer<u64>, bytes: Bytes, stream: Stream) -> Result {
     let accounting = taking()?;
     if is_recording(accounting, stream) {
         return call.forward();
     }
-    let context = stream.context()?;
-    let device =
-        if Some(context) == Context::current() { Device::current() } else { context.with(Device::current) }?;
-    let pool = device.current_pool()?;
-    let card = accounting.cards.get(device)?;
+    let card = card_of(accounting, stream)?;
+    let pool = card.device.current_pool()?;
     watch(accounting, card, pool);
     grow(accounting, card, call, bytes, stream)
 }
@@ -43,12 +44,15 @@ pub fn allocate_from(call: &Call, _out: Pointer<u64>, bytes: Bytes, pool: Handle
     if is_recording(accounting, stream) {
         return call.forward();
     }
+    if accounting.books().managed_pools.contains_key(&pool) {
+        return managed_pools::allocate(accounting, card_of(accounting, stream)?, call, bytes, pool);
+    }
     let watched =
         lock(&accounting.meter.pools).iter().find(|watched| watched.handle == pool).map(|pool| pool.card);
     if let Some(card) = accounting.cards.iter().find(|card| Some(card.index) == watched) {
         return grow(accounting, card, call, bytes, stream);
     }
-    // A pool that is neither watched nor a device's default holds host or managed memory.
+    // A pool that is neither watched nor a device's default holds host memory.
     let Some(device) = Device::all().find(|device| device.default_pool() == Ok(pool)) else {
         return call.forward();
     };
@@ -66,7 +70,7 @@ fn watch(accounting: &Accounting, card: &Card, handle: Handle) {
 
 /// Whether the pool will find the room inside itself cannot be asked, so room is reserved for all of it.
 fn grow(accounting: &Accounting, card: &Card, call: &Call, bytes: Bytes, stream: Stream) -> Result {
-    let reservation = reserve_after_trim(accounting, card, bytes.round_up(CHUNK), stream)?;
+    let reservation = reserve_after_trim(accounting, card, bytes.round_up(POOL_CHUNK), stream)?;
     call.forward()?;
     reservation.commit_to_pools();
     Ok(())
@@ -81,7 +85,7 @@ pub fn reserve_after_trim<'a>(
     stream: Stream,
 ) -> Result<Reservation<'a>> {
     let mut reservation = accounting.try_reserve(card, bytes);
-    if reservation.is_none() && bytes <= accounting.pod.budget(card.index) {
+    if reservation.is_none() && bytes <= accounting.pod.limits.on(card.index) {
         let _relaxed = Relaxed::new();
         os::within(accounting.pod.ledger.pacing().max_wait, || {
             let busy = stream.is_busy();
@@ -97,7 +101,9 @@ pub fn reserve_after_trim<'a>(
 fn has_slack(accounting: &Accounting, card: &Card) -> bool {
     let slack =
         |pool: &Pool| Some(cuda::pool_reserved(pool.handle).ok()? - cuda::pool_used(pool.handle).ok()?);
-    lock(&accounting.meter.pools).iter().any(|pool| pool.card == card.index && slack(pool) >= Some(CHUNK))
+    lock(&accounting.meter.pools)
+        .iter()
+        .any(|pool| pool.card == card.index && slack(pool) >= Some(POOL_CHUNK))
         || accounting.books().accounts.on(card.index, |account| !account.of(Kind::Graphs).is_zero())
 }
 
@@ -114,8 +120,9 @@ pub fn get(call: &Call, out: Pointer<Handle>, location: Pointer<Location>, alloc
 fn found(call: &Call, out: &Pointer<Handle>, location: Location, allocation_type: u32) -> Result {
     let accounting = agent::attached()?;
     if allocation_type == MANAGED_ALLOCATION {
-        accounting.books().managed_pools = true;
-        return unforeseen::report(call);
+        call.forward()?;
+        accounting.books().managed_pools.entry(out.read().unwrap_or_default()).or_default();
+        return Ok(());
     }
     let card = location.device().map(|device| accounting.cards.get(device)).transpose()?;
     call.forward()?;
@@ -127,6 +134,9 @@ fn found(call: &Call, out: &Pointer<Handle>, location: Location, allocation_type
 
 pub fn destroy(call: &Call, handle: Handle) -> Result {
     let Some(accounting) = accounting::get() else { return call.forward() };
+    if accounting.books().managed_pools.contains_key(&handle) {
+        return managed_pools::destroy(accounting, call, handle);
+    }
     let mut pools = lock(&accounting.meter.pools);
     let Some(at) = pools.iter().position(|pool| pool.handle == handle) else { return call.forward() };
     let (reserved, in_use) = {

@@ -36,7 +36,7 @@ fn slice(device: Device, up_to_date: bool) -> Result<(Bytes, Bytes)> {
     } else if up_to_date {
         accounting.measure_pools(card, |_| ());
     }
-    let (budget, free) = accounting.pod.budget_and_free(card.index);
+    let (budget, free) = accounting.pod.limit_and_free(card.index);
     let total = budget - card.bare_context();
     Ok((free.min(total), total))
 }

@@ -19,6 +19,7 @@ use gpuslice_ledger::now;
 
 /// The driver and Python both run on our threads. Only the pages that they touch cost memory.
 const THREAD_STACK: usize = 8 << 20;
+const GO_BETWEEN_STACK: usize = 256 << 10;
 
 /// Runs `work` and leaves `errno` as it was.
 pub fn keeping_errno<T>(work: impl FnOnce() -> T) -> T {
@@ -87,6 +88,28 @@ pub fn spawn<F: FnOnce() + Send + 'static>(name: &'static std::ffi::CStr, work: 
         drop(Box::from_raw(job));
         Err(io::Error::from_raw_os_error(code))
     })
+}
+
+/// Runs `work` in a short-lived process that shares this one's memory, while the calling thread is suspended.
+/// The program gets no SIGCHLD and no child to wait for. If no process can be started, `work` is not run.
+///
+/// # Safety
+/// `work` may do only what a child of `vfork` may.
+pub unsafe fn in_a_go_between(mut work: &mut dyn FnMut()) {
+    extern "C" fn run(work: *mut c_void) -> libc::c_int {
+        // SAFETY: this is the pointer that was passed below, whose owner is suspended.
+        unsafe { (*work.cast::<&mut dyn FnMut()>())() };
+        0
+    }
+    let mut stack = vec![0u128; GO_BETWEEN_STACK / size_of::<u128>()];
+    // SAFETY: this thread is suspended until the go-between has ended, so its stack and work outlive it.
+    without_signals(|| unsafe {
+        let flags = libc::CLONE_VM | libc::CLONE_VFORK;
+        let pid = libc::clone(run, stack.as_mut_ptr_range().end.cast(), flags, (&raw mut work).cast());
+        if pid > 0 {
+            libc::waitpid(pid, ptr::null_mut(), libc::__WCLONE);
+        }
+    });
 }
 
 /// Takes a lock. Nothing unwinds here, so none is ever poisoned.

@@ -1,6 +1,6 @@
 //! Making sure that a card really has room for a wake.
 
-use std::ffi::{CString, c_char, c_int, c_void};
+use std::ffi::CString;
 use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 use std::{mem, ptr};
@@ -20,7 +20,6 @@ const FULL_CARD_POLL: Duration = Duration::from_millis(50);
 pub const GAUGE: &str = "gauge";
 /// How long the driver gets to answer it.
 const GAUGE_SECONDS: u32 = 5;
-const GO_BETWEEN_STACK: usize = 256 << 10;
 
 /// A restore that fails, as it does on a card that strangers have filled, fails for good. NVML blocks
 /// in a parked process, so another is asked. If none can say, room in the budget has to do.
@@ -65,32 +64,6 @@ pub fn publish_gauge() {
 /// Runs `publish_gauge` in a new process, and waits for it. The program gets no SIGCHLD and no child to wait for,
 /// because that process is the child of a go-between that signals nobody.
 fn gauge_in_a_new_process(pod: &pod::Pod) {
-    struct Job {
-        arguments: [*const c_char; 2],
-        environment: Vec<*const c_char>,
-    }
-    extern "C" fn go_between(job: *mut c_void) -> c_int {
-        // SAFETY: the parent is suspended and the job outlives this. Like a child of `vfork`, it only spawns and waits.
-        unsafe {
-            let Job { arguments: arguments @ [program, _], environment } = &*job.cast::<Job>();
-            let (mut pid, mut attributes) = (0, mem::zeroed());
-            // Signals are blocked here, and the alarm must get through there.
-            libc::posix_spawnattr_init(&mut attributes);
-            libc::posix_spawnattr_setflags(&mut attributes, libc::POSIX_SPAWN_SETSIGMASK as _);
-            if libc::posix_spawn(
-                &mut pid,
-                *program,
-                ptr::null(),
-                &attributes,
-                arguments.as_ptr().cast(),
-                environment.as_ptr().cast(),
-            ) == 0
-            {
-                libc::waitpid(pid, ptr::null_mut(), 0);
-            }
-        }
-        0
-    }
     let Ok(program) = CString::new(pod.folder.program().as_os_str().as_bytes()) else { return };
     let kept = std::env::vars_os()
         .filter(|(name, _)| name != "LD_PRELOAD" && name != PROBE_VARIABLE)
@@ -98,19 +71,22 @@ fn gauge_in_a_new_process(pod: &pod::Pod) {
     let variables: Vec<CString> = kept
         .filter_map(|(name, value)| CString::new([name.as_bytes(), b"=", value.as_bytes()].concat()).ok())
         .collect();
-    let environment = variables.iter().map(|variable| variable.as_ptr()).chain([ptr::null()]).collect();
-    let mut job = Job { arguments: [program.as_ptr(), ptr::null()], environment };
-    let mut stack = vec![0u128; GO_BETWEEN_STACK / size_of::<u128>()];
-    // SAFETY: this thread is suspended until the go-between has ended, so its stack and job outlive it.
-    os::without_signals(|| unsafe {
-        let pid = libc::clone(
-            go_between,
-            stack.as_mut_ptr_range().end.cast(),
-            libc::CLONE_VM | libc::CLONE_VFORK,
-            (&raw mut job).cast(),
-        );
-        if pid > 0 {
-            libc::waitpid(pid, ptr::null_mut(), libc::__WCLONE);
-        }
-    });
+    let environment: Vec<_> =
+        variables.iter().map(|variable| variable.as_ptr()).chain([ptr::null()]).collect();
+    let arguments = [program.as_ptr(), ptr::null()];
+    // SAFETY: it only spawns and waits, with lists of C strings that outlive it.
+    unsafe {
+        os::in_a_go_between(&mut || {
+            let (mut pid, mut attributes) = (0, mem::zeroed());
+            // Signals are blocked here, and the alarm must get through there.
+            libc::posix_spawnattr_init(&mut attributes);
+            libc::posix_spawnattr_setflags(&mut attributes, libc::POSIX_SPAWN_SETSIGMASK as _);
+            let (arguments, environment) = (arguments.as_ptr().cast(), environment.as_ptr().cast());
+            if libc::posix_spawn(&mut pid, program.as_ptr(), ptr::null(), &attributes, arguments, environment)
+                == 0
+            {
+                libc::waitpid(pid, ptr::null_mut(), 0);
+            }
+        });
+    }
 }

@@ -31,6 +31,7 @@ fn enter_closed(lane: Lane) -> Result<Inside> {
 }
 
 fn bring_back(accounting: &Accounting) -> Result {
+    accounting.pod.limits.follow_grant();
     let (mut rooms, mut with_stacks) = (Vec::new(), Vec::new());
     for card in accounting.cards.iter() {
         let stacks = shrink::is_needed_back(accounting, card);
@@ -42,8 +43,10 @@ fn bring_back(accounting: &Accounting) -> Result {
         if accounting.is_parked() && !away.is_zero() {
             accounting.pod.ledger.record_arrival(card.index, away);
         }
-        // A process that the driver had taken past the budget comes back as it was, or it never could.
-        rooms.push(accounting.reserve(card, away.min(accounting.pod.budget(card.index) - held))?);
+        // What the driver took past the limit by itself may come back, or the process never could.
+        let most = accounting.pod.limits.on(card.index) - held;
+        let overshoot = accounting.books().accounts.on(card.index, |account| account.overshoot);
+        rooms.push(accounting.reserve(card, if away - overshoot <= most { away.min(most) } else { away })?);
         with_stacks.push(stacks);
     }
     if accounting.is_parked() {

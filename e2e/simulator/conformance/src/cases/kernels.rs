@@ -5,7 +5,7 @@ use crate::gpu::{self, Meter};
 
 cases! {
     Together: a_launch_uses_all_its_arguments, a_module_takes_memory_for_its_globals,
-        a_big_frame_grows_the_context;
+        a_big_frame_grows_the_context, the_device_heap_is_taken_by_the_first_kernel_that_uses_it;
     Alone: recursion_faults_without_a_stack;
 }
 
@@ -52,6 +52,38 @@ fn a_big_frame_grows_the_context() {
     same!((gpu::words(out), meter.grown(), get!(cuCtxGetLimit(out, 0))), ([4096], 792, 4096));
     ok!(cuCtxSetLimit(0, 1024));
     same!(meter.grown(), 0);
+}
+
+/// It is apart from the other kernels, since a module that can call `malloc` is larger.
+const MALLOC: &str = "
+.extern .func (.param .b64 block) malloc (.param .b64 size);
+.visible .entry sim_malloc(.param .u64 out)
+{
+    .reg .b64 at, got;
+    .reg .b32 word;
+    .reg .pred given;
+    .param .b64 size;
+    .param .b64 block;
+    st.param.b64 [size], 64;
+    call.uni (block), malloc, (size);
+    ld.param.b64 got, [block];
+    setp.ne.u64 given, got, 0;
+    selp.u32 word, 1, 0, given;
+    ld.param.u64 at, [out];
+    st.u32 [at], word;
+    ret;
+}";
+
+fn the_device_heap_is_taken_by_the_first_kernel_that_uses_it() {
+    gpu::start();
+    ok!(cuCtxSetLimit(2, 256 * gpu::MIB));
+    let (kernel, out) =
+        (get!(cuModuleGetFunction(out, gpu::module(MALLOC), c"sim_malloc")), gpu::allocate(4));
+    let meter = Meter::new();
+    gpu::launch(kernel, 0, &[out]);
+    same!(gpu::words(out), [1]);
+    within!(meter.grown(), 256..=258);
+    fails!(cuCtxSetLimit(2, 512 * gpu::MIB), INVALID_VALUE);
 }
 
 fn recursion_faults_without_a_stack() {

@@ -6,8 +6,9 @@ use crate::gpu::{self, MIB, Meter};
 use crate::peer::{Peer, listen, reply};
 
 cases! {
-    Together: nvml_describes_the_card_that_cuda_sees, nvml_lists_a_process_until_it_dies;
-    Peer: hold_memory;
+    Together: nvml_describes_the_card_that_cuda_sees, nvml_lists_a_process_until_it_dies,
+        a_forked_child_keeps_its_dead_parents_memory;
+    Peer: hold_memory, hold_memory_and_fork;
 }
 
 const UNINITIALIZED: u32 = 1;
@@ -72,5 +73,34 @@ fn nvml_lists_a_process_until_it_dies() {
         Some((618 * MIB, u64::MAX))
     );
     same!(peer.child.kill().and_then(|()| peer.child.wait()).is_ok(), true);
+    same!(eventually(|| meter.of(pid).is_none()), true);
+}
+
+fn hold_memory_and_fork() {
+    gpu::start();
+    gpu::allocate(listen()[0]);
+    // SAFETY: the child only sleeps, and leaves without running exit handlers.
+    let child = unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            libc::sleep(30);
+            libc::_exit(0);
+        }
+        child
+    };
+    reply(&[child as u64]);
+    listen();
+}
+
+fn a_forked_child_keeps_its_dead_parents_memory() {
+    let mut peer = Peer::start("hold_memory_and_fork", &[]);
+    ok!(cuInit(0));
+    let (meter, pid, child) = (Meter::new(), peer.child.id(), peer.ask(&[100 * MIB])[0]);
+    same!(peer.child.kill().and_then(|()| peer.child.wait()).is_ok(), true);
+    // An exit frees well within this time.
+    std::thread::sleep(std::time::Duration::from_millis(500));
+    same!(meter.of(pid), Some(618));
+    // SAFETY: it takes only integers, and the pid is that of our peer's child.
+    same!(unsafe { libc::kill(child as i32, libc::SIGKILL) }, 0);
     same!(eventually(|| meter.of(pid).is_none()), true);
 }

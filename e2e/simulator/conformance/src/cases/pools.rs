@@ -6,6 +6,7 @@ use crate::gpu::{self, MIB, Meter, ON_CARD};
 cases! {
     Together: a_pool_grows_in_chunks_and_shrinks_at_a_sync, a_pool_keeps_idle_chunks_until_trimmed,
         a_destroyed_pool_lives_until_its_last_free;
+    Alone: a_managed_pool_is_unlisted_and_keeps_its_pages_after_a_trim;
 }
 
 const THRESHOLD: u32 = 4;
@@ -75,4 +76,19 @@ fn a_destroyed_pool_lives_until_its_last_free() {
     same!(meter.grown(), 128);
     ok!(cuStreamSynchronize(stream));
     same!(meter.grown(), 0);
+}
+
+fn a_managed_pool_is_unlisted_and_keeps_its_pages_after_a_trim() {
+    gpu::start();
+    let mut managed = ON_CARD;
+    managed[0] = 2;
+    let (pool, meter) = (get!(cuMemPoolCreate(out, &managed)), Meter::new());
+    let free = meter.free();
+    let address = get!(cuMemAllocFromPoolAsync(out, 300 * MIB, pool, 0));
+    gpu::fill(address, 1, 75 * MIB);
+    same!((mib(pool, RESERVED), meter.grown(), free - meter.free()), (320, 0, 384));
+    ok!(cuMemFreeAsync(address, 0));
+    ok!(cuCtxSynchronize());
+    ok!(cuMemPoolTrimTo(pool, 0));
+    same!((mib(pool, RESERVED), free - meter.free()), (0, 384));
 }

@@ -1,4 +1,5 @@
-//! A context's limits. Only the stack costs memory: its size for every thread that the card can run.
+//! A context's limits. The stack costs its size for every thread that the card can run. The device heap costs
+//! its size from the first kernel that uses it.
 
 use simulator_cards::MIB;
 use simulator_cards::ffi::Out;
@@ -6,18 +7,21 @@ use simulator_cards::ffi::Out;
 use crate::device::{MULTIPROCESSORS, THREADS_PER_MULTIPROCESSOR};
 use crate::driver::{answer, sleep_until, with};
 use crate::error::{Error, Result, require};
-use crate::memory::extent::{Charge, PAGE};
+use crate::memory::extent::{Charge, PAGE, round_up};
 
 const STACK: usize = 0;
+const HEAP: usize = 2;
+const SYNC_DEPTH: u32 = 3;
 const DEFAULT_STACK: u64 = 1024;
 const MAX_STACK: u64 = 512 << 10;
 const DEFAULT_RESERVATION: u64 = DEFAULT_STACK * (MULTIPROCESSORS * THREADS_PER_MULTIPROCESSOR) as u64;
 
 pub struct Limits {
-    /// The stack, the `printf` buffer and the device heap, by CUDA's numbers.
-    values: [u64; 3],
+    /// The stack, the `printf` buffer, the device heap, one that a card no longer has, and pending launches.
+    values: [u64; 5],
     reservation: Charge,
     default_reservation: u64,
+    heap: Charge,
 }
 
 impl Limits {
@@ -27,7 +31,12 @@ impl Limits {
         let share = context.bytes() / MIB * DEFAULT_RESERVATION / 518;
         let default_reservation = DEFAULT_RESERVATION.min(share / PAGE * PAGE);
         let reservation = context.split_off(default_reservation);
-        Self { values: [DEFAULT_STACK, MIB, 8 * MIB], reservation, default_reservation }
+        Self {
+            values: [DEFAULT_STACK, MIB, 8 * MIB, 0, 2048],
+            reservation,
+            default_reservation,
+            heap: context.split_off(0),
+        }
     }
 
     pub fn stack(&self) -> u64 {
@@ -42,8 +51,12 @@ impl Limits {
         Ok(())
     }
 
+    pub fn use_heap(&mut self) -> Result {
+        self.heap.resize(round_up(self.values[HEAP], PAGE)?)
+    }
+
     fn value(&mut self, limit: u32) -> Result<&mut u64> {
-        self.values.get_mut(limit as usize).ok_or(Error::UnsupportedLimit)
+        self.values.get_mut(limit as usize).filter(|_| limit != SYNC_DEPTH).ok_or(Error::UnsupportedLimit)
     }
 }
 
@@ -58,6 +71,7 @@ entries! {
             if limit as usize == STACK {
                 limits.set_stack(value)
             } else {
+                require(limit as usize != HEAP || limits.heap.bytes() == 0)?;
                 limits.value(limit).map(|old| *old = value)
             }
         })

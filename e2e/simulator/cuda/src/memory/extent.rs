@@ -19,11 +19,17 @@ pub fn round_up(size: u64, unit: u64) -> Result<u64> {
 pub struct Charge {
     card: Card,
     bytes: u64,
+    /// False for a figure that takes nothing of the card.
+    is_real: bool,
 }
 
 impl Charge {
     pub fn none(card: Card) -> Self {
-        Self { card, bytes: 0 }
+        Self { card, bytes: 0, is_real: true }
+    }
+
+    pub fn on_paper(card: Card) -> Self {
+        Self { card, bytes: 0, is_real: false }
     }
 
     pub fn take(card: Card, bytes: u64) -> Result<Self> {
@@ -37,9 +43,9 @@ impl Charge {
 
     pub fn resize(&mut self, bytes: u64) -> Result {
         let member = &process()?.member;
-        if bytes < self.bytes {
+        if self.is_real && bytes < self.bytes {
             member.give_back(self.card, self.bytes - bytes);
-        } else if !member.take(self.card, bytes - self.bytes) {
+        } else if self.is_real && !member.take(self.card, bytes - self.bytes) {
             return Err(Error::OutOfMemory);
         }
         self.bytes = bytes;
@@ -48,7 +54,7 @@ impl Charge {
 
     pub fn split_off(&mut self, bytes: u64) -> Self {
         self.bytes -= bytes;
-        Self { card: self.card, bytes }
+        Self { card: self.card, bytes, is_real: self.is_real }
     }
 }
 
@@ -66,6 +72,13 @@ impl Unlisted {
         let charge = Charge::take(card, round_up(bytes, PAGE)?)?;
         process()?.member.add_unlisted(card, charge.bytes as i64);
         Ok(Self(charge))
+    }
+
+    pub fn grow_to(&mut self, bytes: u64) -> Result {
+        let more = bytes.saturating_sub(self.0.bytes);
+        self.0.resize(self.0.bytes + more)?;
+        process()?.member.add_unlisted(self.0.card, more as i64);
+        Ok(())
     }
 }
 

@@ -32,6 +32,7 @@ pub struct Placement {
 
 impl Placement {
     const PINNED: u32 = 1;
+    const MANAGED: u32 = 2;
     const DEVICE: u32 = 1;
 
     pub fn on(device: i32) -> Self {
@@ -40,6 +41,11 @@ impl Placement {
 
     pub fn is_on_host(self) -> bool {
         self.kind == Self::PINNED && matches!(self.location_kind, 2 | 3)
+    }
+
+    /// The card of a managed placement that prefers one.
+    pub fn managed_card(self) -> Option<Result<Card>> {
+        (self.kind == Self::MANAGED).then(|| Self { kind: Self::PINNED, ..self }.card())
     }
 
     pub fn card(self) -> Result<Card> {

@@ -11,7 +11,7 @@ use simulator_cards::{Card, MAX_CARDS};
 
 use super::Placement;
 use super::block::Block;
-use super::extent::{Charge, Span, round_up};
+use super::extent::{Charge, Span, Unlisted, round_up};
 use super::heap::ALIGNMENT;
 use super::ranges::Ranges;
 use super::region::Origin;
@@ -21,6 +21,7 @@ use crate::process::{card, ordinal};
 use crate::work::stream::StreamArg;
 
 pub const CHUNK: u64 = 32 << 20;
+const MANAGED_STEP: u64 = 128 << 20;
 
 /// A `CUmemPoolProps`.
 #[repr(C)]
@@ -52,6 +53,8 @@ pub struct Pool {
     /// How many allocations touch each chunk of addresses that is in use.
     users: BTreeMap<u64, u32>,
     reserved: Charge,
+    /// What a managed pool has on the card, which never falls.
+    managed: Option<Unlisted>,
     /// The most that was in use since the last synchronization.
     unsettled: u64,
     max_size: u64,
@@ -72,6 +75,7 @@ impl Pool {
             span,
             users: BTreeMap::new(),
             reserved: Charge::none(card),
+            managed: None,
             unsettled: 0,
             max_size: if max_size == 0 { u64::MAX } else { round_up(max_size, CHUNK)? },
             threshold: 0,
@@ -80,6 +84,14 @@ impl Pool {
             used_high: 0,
             reserved_high: 0,
             destroyed: false,
+        })
+    }
+
+    fn managed(card: Card, max_size: u64) -> Result<Self> {
+        Ok(Self {
+            reserved: Charge::on_paper(card),
+            managed: Some(Unlisted::take(card, 0)?),
+            ..Self::new(card, max_size)?
         })
     }
 
@@ -95,6 +107,10 @@ impl Pool {
         if needed > self.max_size || self.reserved.resize(needed.max(self.reserved.bytes())).is_err() {
             self.free(address, size);
             return Err(Error::OutOfMemory);
+        }
+        if let Some(pages) = &mut self.managed {
+            // With no room they stay on the host.
+            let _ = pages.grow_to(needed.next_multiple_of(MANAGED_STEP));
         }
         self.unsettled = self.unsettled.max(needed);
         self.used_high = self.used_high.max(self.used);
@@ -218,7 +234,13 @@ entries! {
     }
     11020 cuMemPoolCreate(out: Out<Handle>, properties: In<Properties>) {
         let Properties { placement, max_size, .. } = properties.get()?;
-        answer(out, |driver| Ok(driver.pools.table.add(Pool::new(placement.card()?, max_size)?)))
+        answer(out, |driver| {
+            let pool = match placement.managed_card() {
+                Some(card) => Pool::managed(card?, max_size)?,
+                None => Pool::new(placement.card()?, max_size)?,
+            };
+            Ok(driver.pools.table.add(pool))
+        })
     }
     11020 cuMemPoolDestroy(pool: Handle) { with(|driver| driver.pools.destroy(pool)) }
     11020 cuMemPoolTrimTo(pool: Handle, keep: u64) {

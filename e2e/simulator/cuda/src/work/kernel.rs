@@ -14,6 +14,7 @@ pub enum Kernel {
     Spin,
     BigFrame,
     Recurse,
+    Malloc,
 }
 
 impl Kernel {
@@ -25,6 +26,7 @@ impl Kernel {
             b"sim_spin" => Self::Spin,
             b"sim_big_frame" => Self::BigFrame,
             b"sim_recurse" => Self::Recurse,
+            b"sim_malloc" => Self::Malloc,
             _ => return None,
         })
     }
@@ -34,7 +36,7 @@ impl Kernel {
         match self {
             Self::Nop => &[],
             Self::Add => &[8, 4, 4],
-            Self::Shape | Self::BigFrame => &[8],
+            Self::Shape | Self::BigFrame | Self::Malloc => &[8],
             Self::Spin => &[4],
             Self::Recurse => &[8, 4],
         }
@@ -56,6 +58,9 @@ impl Driver {
         if launch.kernel == Kernel::BigFrame && limits.stack() < BIG_FRAME {
             limits.set_stack(BIG_FRAME)?;
         }
+        if launch.kernel == Kernel::Malloc {
+            limits.use_heap()?;
+        }
         let stack = limits.stack();
         if self.execute(stream, launch, stack).is_err() {
             self.context_of(stream)?.fault = Some(Error::IllegalAddress);
@@ -76,6 +81,7 @@ impl Driver {
             Kernel::Shape => regions.write(first, launch.shape.map(u32::to_le_bytes).as_flattened()),
             Kernel::Spin => self.occupy(stream, first * 1_000_000),
             Kernel::BigFrame => regions.write(first, &(BIG_FRAME as u32).to_le_bytes()),
+            Kernel::Malloc => regions.write(first, &1u32.to_le_bytes()),
             Kernel::Recurse if stack == 0 => Err(Error::IllegalAddress),
             Kernel::Recurse => {
                 let (fibonacci, _) = (0..second).fold((0u32, 1u32), |(a, b), _| (b, a.wrapping_add(b)));

@@ -14,6 +14,11 @@ pub struct Account {
     known: Bytes,
     /// NVML's figure less the kinds that it counts: modules, stacks, and any error in our estimates.
     unexplained: i64,
+    /// What the driver will take later by itself, and the unexplained part that shows that it has.
+    expected: Bytes,
+    expected_at: i64,
+    /// How far the driver has taken this process alone past the limit.
+    pub overshoot: Bytes,
     /// For calls in progress, which may have taken it already.
     reserved: Bytes,
     /// Still charged, but calls in progress may have freed it already.
@@ -51,7 +56,7 @@ impl Account {
 
     /// What is on the card, or will be again after a wake from being parked.
     pub fn resident(&self) -> Bytes {
-        Bytes::new(self.known.get().saturating_add_signed(self.unexplained))
+        Bytes::new(self.known.get().saturating_add_signed(self.unexplained)) + self.expected
     }
 
     /// The charge.
@@ -73,7 +78,7 @@ impl Account {
 
     /// What the contexts take, with all that the driver has taken by itself.
     pub fn context(&self) -> Bytes {
-        Bytes::new(self.of(Kind::Context).get().saturating_add_signed(self.unexplained))
+        Bytes::new(self.of(Kind::Context).get().saturating_add_signed(self.unexplained)) + self.expected
     }
 
     pub fn reserve(&mut self, bytes: Bytes) {
@@ -124,6 +129,18 @@ impl Account {
         self.went = self.went.wrapping_add(bytes.get());
     }
 
+    /// Something that the driver takes when it is first needed has changed in size. Its growth is charged
+    /// until a reading shows that the driver has taken about as much.
+    pub fn expect(&mut self, before: Bytes, after: Bytes) {
+        self.expected = self.expected + (after - before) - (before - after);
+        self.expected_at = self.unexplained.saturating_add(signed(self.expected) / 8 * 7);
+    }
+
+    /// The last context has ended.
+    pub fn expect_nothing(&mut self) {
+        self.expected = Bytes::ZERO;
+    }
+
     /// Sets what the driver is taken to hold for itself, where there is no reading.
     pub fn estimate(&mut self, more: Bytes, less: Bytes) {
         self.unexplained = signed(more) - signed(less);
@@ -147,6 +164,17 @@ impl Account {
         let least = signed(mark.least).saturating_sub(signed(Bytes::new(self.went.wrapping_sub(mark.went))));
         let figure = signed(figure);
         self.unexplained = self.unexplained.max(figure - signed(most)).min(figure.saturating_sub(least));
+        if self.unexplained >= self.expected_at {
+            self.expect_nothing();
+        }
+    }
+
+    /// Notes that a reading took the account from `before` to where it is now.
+    pub fn note_overshoot(&mut self, before: Bytes, limit: Bytes) {
+        let growth = self.resident() - before.max(limit);
+        if !growth.is_zero() {
+            self.overshoot = growth + if before > limit { self.overshoot } else { Bytes::ZERO };
+        }
     }
 }
 

@@ -64,7 +64,8 @@ pub struct Books {
     /// Memory went out, or came in, in a way whose end we cannot see.
     pub exported_for_good: bool,
     pub imported_for_good: bool,
-    pub managed_pools: bool,
+    /// Pools of managed memory, and what each is charged on each card.
+    pub managed_pools: FxHashMap<Handle, FxHashMap<CardIndex, Bytes>>,
 }
 
 /// One account for each card of the grant.
@@ -165,7 +166,11 @@ impl Books {
             .map(|(_, array)| array.bytes)
             .sum();
         self.residency.apply(Event::Unshrank(context));
+        let was_last = self.contexts_on(ended.card).next().is_none();
         self.accounts.on(ended.card, |account| {
+            if was_last {
+                account.expect_nothing();
+            }
             account.remove(Kind::Allocated, arrays);
             account.remove(Kind::Context, ended.bytes);
         });
