@@ -15,6 +15,8 @@ use crate::child;
 use crate::pod::Pod;
 
 const READY: &str = "ready";
+/// How much of what a sidecar prints is kept, to say why it did not start.
+const FIRST_WORDS: u64 = 64 << 10;
 const RESTART_AFTER: Duration = Duration::from_millis(100);
 /// A sidecar that exits with an error, as when its port was taken meanwhile, is tried less often.
 const RETRY_AFTER: Duration = Duration::from_secs(2);
@@ -77,10 +79,17 @@ pub fn keep(detach: bool, flags: &[String]) -> Result<ExitCode> {
 }
 
 fn await_ready(pod: &Pod, sidecar: &mut Child) -> Result<()> {
+    // The pipe is read for as long as the sidecar lives, or a talkative one would block.
+    let mut errors = sidecar.stderr.take().context("no pipe")?;
+    let first_words = std::thread::Builder::new().spawn(move || {
+        let mut words = Vec::new();
+        let _ = errors.by_ref().take(FIRST_WORDS).read_to_end(&mut words);
+        let _ = io::copy(&mut errors, &mut io::sink());
+        String::from_utf8_lossy(&words).into_owned()
+    })?;
     while !pod.ledger.sidecar_is_up() {
         if !matches!(sidecar.try_wait(), Ok(None)) {
-            let mut complaint = String::new();
-            sidecar.stderr.take().map(|mut errors| errors.read_to_string(&mut complaint));
+            let complaint = first_words.join().unwrap_or_default();
             bail!(if complaint.is_empty() { "it ended without a word".into() } else { complaint });
         }
         sleep(Duration::from_micros(500));
