@@ -50,7 +50,7 @@ pub struct Settings {
     pub reclaim: Reclaim,
     /// How long a process goes without a CUDA call before its caches are emptied with no pressure.
     pub idle_after: Duration,
-    /// How long an allocation or a wake waits for room.
+    /// How long an allocation or a wake waits for room while nothing moves.
     pub max_wait: Duration,
     /// How long one process gets to empty its caches or shrink before the ladder moves on.
     pub step_timeout: Duration,

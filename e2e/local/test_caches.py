@@ -113,10 +113,10 @@ def test_a_caller_that_retries_and_has_no_cache_gets_room_at_its_second_try(run)
     assert (run.machine.held_by(sibling), worker.errors) == (0, "")
 
 
-def test_a_caller_that_does_not_retry_is_never_refused_early_though_its_process_has_a_cache(run):
+def test_a_caller_that_does_not_retry_gets_its_own_pytorch_cache_before_anyone_is_parked(run):
     sibling, worker = run.worker(), hoarder(run, 700 * MIB)
     worker.allocate(BLOCK)
-    assert (run.machine.held_by(sibling), cached(worker)) == (0, 700 * MIB)
+    assert (run.machine.held_by(sibling), cached(worker), worker.errors) == (CONTEXT, 0, "")
 
 
 def test_an_on_pressure_callback_runs_first_so_that_what_it_drops_reaches_the_card(caches):

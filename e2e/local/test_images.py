@@ -12,6 +12,7 @@ from kit.sizes import MIB
 GLIBC = {"libc.so.6", "libm.so.6", "libdl.so.2", "libpthread.so.0", "librt.so.1", "ld-linux-x86-64.so.2"}
 INTERPOSED = {
     "dlsym",
+    *("unshare", "setns"),
     "__asan_default_options",
     *("execl", "execle", "execlp", "execv", "execve", "execvp", "execvpe", "fexecve"),
     *("posix_spawn", "posix_spawnp", "execveat", "system", "popen"),

@@ -6,6 +6,7 @@ from kit.waiting import wait_for
 from kit.worker import OUT, OutOfMemory
 
 HEAP, PENDING_LAUNCHES = 2, 4
+RELEASE_THRESHOLD = 4
 DEFAULT_HEAP = 8 * MIB
 
 
@@ -64,6 +65,7 @@ def test_the_device_heap_is_charged_from_when_it_is_set_and_only_once(fenced):
 def test_a_managed_pool_is_charged_the_most_that_it_held_until_it_is_destroyed(fenced):
     worker = fenced.worker()
     pool = worker.cuMemPoolCreate(OUT, [2, 1, *[0] * 9])
+    worker.cuMemPoolSetAttribute(pool, RELEASE_THRESHOLD, [BUDGET])
     for _ in range(2):
         address = worker.cuMemAllocFromPoolAsync(OUT, 1000 * MIB, pool, 0)
         with pytest.raises(OutOfMemory):

@@ -1,6 +1,7 @@
 """Whole workloads that fit a small budget only through the ladder."""
 
 import random
+from functools import partial
 
 import pytest
 from kit.hoarding import torch_worker
@@ -106,12 +107,16 @@ def test_a_waiter_is_not_starved_by_a_process_that_takes_room_as_soon_as_it_is_f
     assert run.machine.peak() <= BUDGET
 
 
-def test_200_forced_reclaims_at_random_moments_change_no_result(run):
+@pytest.mark.parametrize("has_graph", [False, True])
+def test_200_forced_reclaims_at_random_moments_change_no_result(run, has_graph):
     worker = torch_worker(run)
     address, stream = worker.keep(MIB, 0), worker.cuStreamCreate(OUT, 1)
-    worker.cuStreamBeginCapture_v2(stream, 0)
-    worker.launch("sim_add", address, 1, 1, stream=stream)
-    graph = worker.cuGraphInstantiateWithFlags(OUT, worker.cuStreamEndCapture(stream, OUT), 0)
+    add_one = partial(worker.launch, "sim_add", address, 1, 1, stream=stream)
+    if has_graph:
+        worker.cuStreamBeginCapture_v2(stream, 0)
+        add_one()
+        graph = worker.cuGraphInstantiateWithFlags(OUT, worker.cuStreamEndCapture(stream, OUT), 0)
+        add_one = partial(worker.cuGraphLaunch, graph, stream)
     reclaimer = run.start(
         "sh", "-ec", 'for _ in $(seq 200); do "$0" reclaim --force >/dev/null; done', GPUSLICE
     )
@@ -121,12 +126,13 @@ def test_200_forced_reclaims_at_random_moments_change_no_result(run):
         scratch = worker.do("scratch.data_ptr()")
         worker.launch("sim_recurse", scratch, 10)
         worker.launch("sim_spin", chance.randrange(2))
-        worker.cuGraphLaunch(graph, stream)
+        add_one()
         steps += 1
         assert (worker.read(scratch), worker.read(address)) == (55, steps)
         # The program's own pause between steps.
         worker.do(f"time.sleep({chance.random() / 200})")
     assert reclaimer.wait() == 0
-    assert all(run.counters()["reclaims"][step]["count"] > 0 for step in ("caches", "shrink", "park"))
+    taken = [run.counters()["reclaims"][step]["count"] > 0 for step in ("caches", "shrink", "park")]
+    assert taken == [not has_graph, True, True]
     assert worker.errors == ""
     run.await_exact()

@@ -39,6 +39,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         let peeks = *lane == "peek";
         let lane = match *lane {
             "work" => "Some(Lane::Work)",
+            "launch" => "Some(Lane::Launch)",
             "light" => "Some(Lane::Light)",
             "query" | "peek" => "Some(Lane::Query)",
             "own" if hook.is_some() => "None",

@@ -121,7 +121,7 @@ pub struct SettingFlags {
     /// Empty a process's caches after this long without a CUDA call [default: 60s]
     #[arg(long, value_name = "TIME")]
     idle_after: Option<String>,
-    /// How long an allocation or a wake waits for room [default: 10s]
+    /// How long an allocation or a wake waits for room while nothing moves [default: 10s]
     #[arg(long, value_name = "TIME")]
     max_wait: Option<String>,
     /// How long a process gets to empty its caches or shrink [default: 2s]

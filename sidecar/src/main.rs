@@ -47,7 +47,7 @@ fn main() -> ExitCode {
     };
     let result = match command {
         Command::Run(arguments) => run::run(&arguments),
-        Command::Sidecar(arguments) => sidecar::serve(&arguments),
+        Command::Sidecar(arguments) => sidecar::serve(arguments),
         Command::Status { json } => status::show(json),
         Command::Top => top::watch(),
         Command::Reclaim { depth, force } => reclaim::now(depth, force),

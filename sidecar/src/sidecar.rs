@@ -2,11 +2,13 @@
 //! be killed and started again at any point.
 
 use std::process::ExitCode;
+use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
+use gpuslice_api::EngineSettings;
 use gpuslice_ledger::{Pacing, Snapshot};
 use nix::sys::signal::{SigSet, Signal};
 use prometheus::Registry;
@@ -23,7 +25,7 @@ const BUSY_TICK: Duration = Duration::from_millis(10);
 /// While the pod is not busy the grant is read only this often, as that costs more than the rest of a round.
 const GRANT_TICK: Duration = Duration::from_secs(1);
 
-pub fn serve(arguments: &SidecarArguments) -> Result<ExitCode> {
+pub fn serve(arguments: SidecarArguments) -> Result<ExitCode> {
     let settings = arguments.settings.read(&[])?;
     let pacing = Pacing::from(&settings);
     let mut pod = crate::runs::find()?;
@@ -36,38 +38,55 @@ pub fn serve(arguments: &SidecarArguments) -> Result<ExitCode> {
     // As pid 1 of its container, the sidecar gets no default action for these.
     let signals = SigSet::from_iter([Signal::SIGTERM, Signal::SIGINT]);
     signals.thread_block()?;
+    let (ledger, (started, has_started)) = (pod.ledger, mpsc::channel());
+    // The first round tells `run` that all is ready. Until then nobody can be waiting for room.
+    let is_awaited = arguments.run_of.is_some() && ledger.sidecar_silence().is_none();
+    ledger.set_pacing(pacing);
+    let (served, engine) = (pod.clone(), settings.engine);
+    let services = thread::Builder::new()
+        .spawn(move || serve_the_rest(&served, engine, &arguments, signals, &started))?;
+    if !is_awaited || has_started.recv().is_ok() {
+        let mut grant_read = Instant::now();
+        while !services.is_finished() {
+            ledger.preside(|| round(&mut pod, pacing, &mut grant_read));
+        }
+    }
+    services.join().map_err(|_| anyhow!("a thread of the sidecar's panicked"))??;
+    Ok(ExitCode::SUCCESS)
+}
+
+/// All but the ladder, until the run is over. The ladder shares no lock with it, and so never waits for it.
+fn serve_the_rest(
+    pod: &Pod,
+    engine: Option<EngineSettings>,
+    arguments: &SidecarArguments,
+    signals: SigSet,
+    started: &Sender<()>,
+) -> Result<()> {
+    let gauged = pod.clone();
+    thread::Builder::new().spawn(move || gauge::serve(&gauged))?;
     let registry = Registry::new();
-    let engine = Arc::new(Mutex::new(Some(engine::start(
-        &pod,
-        settings.engine,
-        arguments.run_in.clone(),
-        &registry,
-    )?)));
+    let engine = Arc::new(Mutex::new(Some(engine::start(pod, engine, arguments.run_in.clone(), &registry)?)));
     let drain = move || engine.lock().map(|mut engine| engine.take().map(engine::Running::shut_down)).is_ok();
-    // The ladder goes on meanwhile, as the last calls may need room.
-    let drain_on_signal = drain.clone();
-    thread::Builder::new()
-        .spawn(move || signals.wait().map(|_| std::process::exit(i32::from(!drain_on_signal()))))?;
     if let Some(address) = arguments.metrics_addr {
         metrics::serve(pod.clone(), registry, address)?;
     }
-    let gauged = pod.clone();
-    thread::Builder::new().spawn(move || gauge::serve(&gauged))?;
-    if let Some(command) = arguments.run_of {
-        let audited = pod.clone();
-        thread::Builder::new().spawn(move || run::audit(audited, command))?;
-    }
+    let drain_on_signal = drain.clone();
+    let on_signal = move || signals.wait().map(|_| std::process::exit(i32::from(!drain_on_signal())));
+    let Some(command) = arguments.run_of else { return Ok(on_signal()?) };
+    thread::Builder::new().spawn(on_signal)?;
+    let audited = pod.clone();
+    thread::Builder::new().spawn(move || run::audit(audited, command))?;
+    let _ = started.send(());
 
-    let (ledger, mut lifetime) = (pod.ledger, arguments.run_of.map(Lifetime::of));
-    ledger.set_pacing(pacing);
-    let mut grant_read = Instant::now();
-    while !lifetime.as_mut().is_some_and(|lifetime| lifetime.is_over(&pod)) {
-        ledger.preside(|| round(&mut pod, pacing, &mut grant_read));
+    let mut lifetime = Lifetime::of(command);
+    while !lifetime.is_over(pod) {
+        thread::sleep(TICK);
     }
     drain();
     // The user may have removed it already.
     let _ = std::fs::remove_dir_all(pod.folder.root());
-    Ok(ExitCode::SUCCESS)
+    Ok(())
 }
 
 fn round(pod: &mut Pod, pacing: Pacing, grant_read: &mut Instant) -> Duration {

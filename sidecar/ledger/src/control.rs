@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use gpuslice_api::{Bytes, Reclaim, Settings};
 
-use crate::layout::{ARRIVALS, Time, micros};
+use crate::layout::{ARRIVALS, Control, Time, micros};
 use crate::{Ledger, State, Step, now, sys};
 
 /// A sidecar that has been silent for this long is taken to be down.
@@ -22,6 +22,11 @@ pub struct Pacing {
 }
 
 impl Pacing {
+    /// The most that anyone waits, however steadily the queue moves.
+    pub fn longest_wait(&self) -> Duration {
+        self.max_wait.saturating_mul(6)
+    }
+
     /// How long a process gets for `step`. One that copies to the host takes as long as there is to copy.
     pub fn patience(&self, step: Step) -> Duration {
         if step.rule().copies { self.max_wait } else { self.step_timeout }
@@ -115,12 +120,34 @@ impl Ledger {
 
     /// Whether a sidecar has run a round lately.
     pub fn sidecar_is_up(self) -> bool {
+        self.sidecar_silence().is_some_and(|silence| silence < SILENCE)
+    }
+
+    /// Whether a sidecar is up, or has been away so briefly that it may be stalled or starting again.
+    pub fn sidecar_is_expected(self) -> bool {
+        self.sidecar_silence().is_some_and(|silence| silence < SILENCE.max(self.pacing().max_wait))
+    }
+
+    /// How long ago a sidecar began its last round, if one ever did.
+    pub fn sidecar_silence(self) -> Option<Duration> {
         let heartbeat = self.0.control.heartbeat.get();
-        !heartbeat.is_zero() && now().abs_diff(heartbeat) < SILENCE
+        (!heartbeat.is_zero()).then(|| now().abs_diff(heartbeat))
+    }
+
+    /// Leaves what this process does out of the peaks and the counters. It is still charged.
+    pub fn go_unrecorded(self) {
+        self.1.unrecorded.store(true, Relaxed);
+    }
+
+    /// Where this process keeps its records, if it does.
+    fn records(self) -> Option<&'static Control> {
+        (!self.1.unrecorded.load(Relaxed)).then_some(&self.0.control)
     }
 
     pub(crate) fn record_peak(self, card: usize, total: Bytes) {
-        if let Some(peak) = self.0.control.peaks.get(card) {
+        if let Some(peak) =
+            self.0.control.peaks.get(card).filter(|peak| peak.get() < total && self.records().is_some())
+        {
             peak.raise(total);
         }
     }
@@ -170,24 +197,27 @@ impl Ledger {
 
     /// Counts a request that ended in out-of-memory.
     pub fn count_refusal(self) {
-        self.0.control.refusals.fetch_add(1, Relaxed);
+        let Some(control) = self.records() else { return };
+        control.refusals.fetch_add(1, Relaxed);
     }
 
     /// Counts a request that got room by waiting.
     pub fn count_wait_granted(self, waited: Duration) {
-        self.0.control.waits_granted.fetch_add(1, Relaxed);
-        add(&self.0.control.waited, waited);
+        let Some(control) = self.records() else { return };
+        control.waits_granted.fetch_add(1, Relaxed);
+        add(&control.waited, waited);
     }
 
     /// Counts a restore.
     pub fn count_wake(self, took: Duration) {
-        self.0.control.wakes.fetch_add(1, Relaxed);
-        add(&self.0.control.woke, took);
+        let Some(control) = self.records() else { return };
+        control.wakes.fetch_add(1, Relaxed);
+        add(&control.woke, took);
     }
 
     /// Counts what a step freed. One that freed nothing is no reclaim.
     pub fn count_reclaim(self, step: Step, freed: Bytes) {
-        let control = &self.0.control;
+        let Some(control) = self.records() else { return };
         let cells = control.reclaims.iter().zip(&control.reclaimed).nth(step as usize);
         if let Some((count, bytes)) = cells.filter(|_| !freed.is_zero()) {
             count.fetch_add(1, Relaxed);

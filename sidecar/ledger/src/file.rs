@@ -4,6 +4,7 @@ use std::fs::{self, File, OpenOptions, Permissions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
 
 use gpuslice_api::{Bytes, Folder, Grant, GrantError};
@@ -87,6 +88,8 @@ pub struct Ledger(pub(crate) &'static Layout, pub(crate) &'static Opened);
 #[derive(Default)]
 pub(crate) struct Opened {
     pub path: PathBuf,
+    /// What it does is left out of the peaks and the counters.
+    pub unrecorded: AtomicBool,
 }
 
 impl Ledger {
@@ -95,7 +98,7 @@ impl Ledger {
         let unreadable = |cause| LedgerError::Unreadable { path: path.into(), cause };
         let file = open(path, true).map_err(unreadable)?;
         check(&file, path)?;
-        let opened = Opened { path: std::path::absolute(path).map_err(unreadable)? };
+        let opened = Opened { path: std::path::absolute(path).map_err(unreadable)?, ..Opened::default() };
         let ledger = Self(sys::map(&file).map_err(unreadable)?, Box::leak(opened.into()));
         if ledger.is_plausible() { Ok(ledger) } else { Err(LedgerError::Corrupt(path.into())) }
     }

@@ -73,7 +73,9 @@ pub struct Control {
     /// When the sidecar began its last reading, and what it read. All ones means that it cannot tell.
     pub gauged: Time,
     pub free_on_cards: [Size; MAX_CARDS],
-    spare: [AtomicU64; 400],
+    /// The ticket of the want that last got room.
+    pub served: AtomicU64,
+    spare: [AtomicU64; 399],
 }
 
 #[repr(C)]
@@ -207,7 +209,7 @@ mod tests {
             Layout: header control lives charges slots;
             Control: slots_used bell wanted_until last_ticket heartbeat reclaim idle_after max_wait step_timeout
                 peaks context_sizes refusals waits_granted waited wakes woke reclaims reclaimed arrival_count
-                arrivals gauge_asked gauge_answered gauged free_on_cards spare;
+                arrivals gauge_asked gauge_answered gauged free_on_cards served spare;
             ArrivalCell: at card bytes;
             Slot: generation bell want_bell state blockers notes restless pid pid_namespace died last_active
                 command want order ordered reply tried host_resident host_cgroup host_reserved measured seen_exiting heirs spare cards;

@@ -38,7 +38,7 @@ pub use layout::MAX_PROCESSES;
 pub use orders::{Order, Pending};
 pub use reader::Reader;
 pub use seat::Seat;
-pub use snapshot::{Process, Snapshot, is_stray};
+pub use snapshot::{ACTIVE, Process, Snapshot, is_stray};
 pub use stat::Stat;
 pub use summary::{Figure, Summary, Usage};
 pub use sys::now;

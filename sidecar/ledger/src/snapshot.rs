@@ -9,9 +9,12 @@ use crate::heirs::Lock;
 use crate::layout::Slot;
 use crate::life::{Life, Phase};
 use crate::{
-    Arrival, Blocker, Flags, Holding, Kind, Ledger, Note, Outcome, Pending, State, Step, Want, account, now,
-    orders, wants,
+    Arrival, Blocker, Flags, Holding, Kind, LADDER, Ledger, Note, Outcome, Pending, Rule, Seat, State, Step,
+    Undo, Want, account, now, orders, wants,
 };
+
+/// A process is called active for this long after a CUDA call, and idle after that.
+pub const ACTIVE: Duration = Duration::from_secs(1);
 
 /// The ledger at about one moment. Processes go on while it is read, so its parts may disagree slightly.
 #[derive(Clone, Debug, Default)]
@@ -110,6 +113,36 @@ impl Snapshot {
     /// All that is charged on `card`.
     pub fn used(&self, card: usize) -> Bytes {
         self.processes.iter().map(|process| process.on(card).total).sum()
+    }
+}
+
+impl Seat {
+    /// What the ladder could be counted on to take from the other processes on `card`, if this one asked now.
+    pub fn reclaimable(self, card: usize) -> Bytes {
+        let (ledger, now, setting) = (self.ledger, now(), self.ledger.pacing().reclaim);
+        let is_idle = |(index, life, slot): &(usize, Life, &Slot)| {
+            *index != self.index()
+                && life.phase() == Phase::Alive
+                && now.saturating_sub(slot.last_active.get()) >= ACTIVE
+        };
+        let offer = |(index, _, slot): (usize, Life, &Slot)| {
+            let holding = Holding {
+                total: ledger.0.charges.get(card)?.get(index).map(account::charge)?,
+                shrinkable: slot.cards.get(card)?.shrinkable.get(),
+                ..Holding::default()
+            };
+            let blockers = Flags::from_bits(slot.blockers.load(Acquire));
+            // What a program allocates again by itself is of no known size.
+            let sure = |rule: &Rule| {
+                rule.undone_by == Undo::Waking && setting >= rule.needs && !rule.is_blocked(blockers)
+            };
+            LADDER.map(Step::rule).into_iter().filter(sure).map(|rule| rule.gain(&holding)).max()
+        };
+        if ledger.sidecar_is_expected() {
+            ledger.owned_slots().filter(is_idle).filter_map(offer).sum()
+        } else {
+            Bytes::ZERO
+        }
     }
 }
 

@@ -8,11 +8,12 @@ use std::time::Duration;
 use gpuslice_api::Bytes;
 
 use crate::layout::{Slot, micros};
-use crate::{Ledger, Seat, now, sys};
+use crate::{Ledger, Seat, State, now, sys};
 
 const LEASE: Duration = Duration::from_millis(200);
 const RETRIES: u32 = 1;
 const PATIENT: u32 = 2;
+const CAN_PARK: u32 = 4;
 
 /// A process's request for room.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -29,6 +30,8 @@ pub struct Want {
     pub retries: bool,
     /// It is worth waiting for a busy process to go idle.
     pub patient: bool,
+    /// The process can be told to [park](Verdict::Park) while it waits.
+    pub can_park: bool,
 }
 
 /// The sidecar's answer to a want. Most get none: they take the room when it appears.
@@ -38,6 +41,8 @@ pub enum Verdict {
     Refuse = 1,
     /// Take room that is free now, ahead of the earlier wants.
     Pass = 2,
+    /// Leave the card, and then wait for room to come back as well.
+    Park = 3,
 }
 
 pub(crate) fn want_of(slot: &Slot, now: Duration) -> Option<Want> {
@@ -52,12 +57,15 @@ pub(crate) fn want_of(slot: &Slot, now: Duration) -> Option<Want> {
         since: cell.since.get(),
         retries: flags & RETRIES != 0,
         patient: flags & PATIENT != 0,
+        can_park: flags & CAN_PARK != 0,
     })
 }
 
 fn verdict_on(slot: &Slot, ticket: u64) -> Option<Verdict> {
     let word = slot.want.verdict.load(Acquire);
-    [Verdict::Refuse, Verdict::Pass].into_iter().find(|verdict| word == ticket << 2 | *verdict as u64)
+    [Verdict::Refuse, Verdict::Pass, Verdict::Park]
+        .into_iter()
+        .find(|verdict| word == ticket << 2 | *verdict as u64)
 }
 
 impl Ledger {
@@ -75,6 +83,11 @@ impl Ledger {
         }
         let wants = self.live_slots().filter_map(|slot| want_of(slot, now));
         wants.filter(|want| want.card == card && want.ticket < ticket).map(|want| want.bytes).sum()
+    }
+
+    /// The ticket of the want that last got room.
+    pub fn last_served(self) -> u64 {
+        self.0.control.served.load(Acquire)
     }
 
     /// Wakes whoever waits, since there may be room now.
@@ -102,13 +115,27 @@ impl Seat {
         let cell = &self.slot.want;
         let ticket = self.ledger.0.control.last_ticket.fetch_add(1, SeqCst).wrapping_add(1);
         cell.card.store(want.card as u32, Relaxed);
-        cell.flags.store((u32::from(want.retries) * RETRIES) | (u32::from(want.patient) * PATIENT), Relaxed);
+        let flags = [(want.retries, RETRIES), (want.patient, PATIENT), (want.can_park, CAN_PARK)];
+        cell.flags.store(flags.into_iter().map(|(applies, flag)| u32::from(applies) * flag).sum(), Relaxed);
         cell.bytes.set(want.bytes);
         cell.since.set(want.since);
         self.renew_want();
         cell.ticket.store(ticket, Release);
         self.ledger.ring_sidecar();
         ticket
+    }
+
+    /// Tells the later waiters that the queue is moving.
+    pub fn note_served(self, ticket: u64) {
+        self.ledger.0.control.served.store(ticket, Release);
+    }
+
+    /// Whether another process is on its way off the cards or back.
+    pub fn another_is_moving(self) -> bool {
+        let moving = [State::Parking, State::Waking].map(|state| state as u32);
+        self.ledger
+            .live_slots()
+            .any(|slot| !std::ptr::eq(slot, self.slot) && moving.contains(&slot.state.load(Acquire)))
     }
 
     fn renew_want(self) {

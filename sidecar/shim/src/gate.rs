@@ -13,11 +13,15 @@ use std::{iter, ptr};
 use crate::driver::table::Lane;
 use crate::os::arch::per_thread;
 
+const LANES: usize = Lane::ALL.len();
+
 /// Why a lane is closed. It is open when no reason is left.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reason {
     /// A step of the ladder is under way, and needs the process to stand still.
     Reclaim,
+    /// A framework is freeing its cache, which waits for every kernel that has been launched.
+    Sweep,
     /// Memory that the lane's calls need is off the card.
     Residency,
     /// This is the child of a process that was parked, and its copy of the driver would block forever.
@@ -36,9 +40,12 @@ struct Local {
 per_thread!(fn local() -> Local = "gpuslice_gate");
 
 /// Each lane's reasons, as bits. The stubs read this.
-pub static CLOSED: [AtomicU8; 3] = [const { AtomicU8::new(0) }; 3];
+pub static CLOSED: [AtomicU8; LANES] = [const { AtomicU8::new(0) }; LANES];
 /// Every thread's counters, as a list that only grows.
-static THREADS: AtomicPtr<Thread> = AtomicPtr::new(ptr::null_mut());
+static PAGES: AtomicPtr<Page> = AtomicPtr::new(ptr::null_mut());
+/// What the threads that have ended add to `activity`, and to `work_done`.
+static ENDED_ACTIVITY: AtomicU64 = AtomicU64::new(0);
+static ENDED_WORK: AtomicU64 = AtomicU64::new(0);
 /// One more than the key whose destructor tells of a thread's end.
 static END_KEY: AtomicU32 = AtomicU32::new(0);
 
@@ -50,21 +57,27 @@ pub struct Count {
     left: AtomicU64,
 }
 
-/// One thread's counters. They pass to a later thread when it ends, so that sums never fall.
+/// One thread's counters. They pass to a later thread when it ends.
 #[derive(Default)]
 #[repr(C)]
 pub struct Thread {
-    counts: [Count; 3],
-    taken: AtomicBool,
+    counts: [Count; LANES],
     /// It is the shim's, and what it does is not the program's activity.
-    ours: bool,
-    next: Option<&'static Thread>,
+    ours: AtomicBool,
+}
+
+/// Room for as many threads as `taken` has bits. Only those that are taken cost anything to sum.
+struct Page {
+    threads: [Thread; 64],
+    taken: AtomicU64,
+    next: Option<&'static Page>,
 }
 
 impl Lane {
-    fn of<T>(self, [work, light, query]: &[T; 3]) -> &T {
+    fn of<T>(self, [work, launch, light, query]: &[T; LANES]) -> &T {
         match self {
             Self::Work => work,
+            Self::Launch => launch,
             Self::Light => light,
             Self::Query => query,
         }
@@ -92,18 +105,63 @@ impl Count {
 }
 
 impl Thread {
+    fn is_ours(&self) -> bool {
+        self.ours.load(Relaxed)
+    }
+
+    fn calls(&self, lanes: &[Lane]) -> u64 {
+        lanes.iter().fold(0, |sum, lane| sum.wrapping_add(lane.of(&self.counts).left.load(Relaxed)))
+    }
+
     fn release(&self) {
-        // A thread that was cancelled inside the driver never counted itself out.
+        ENDED_WORK.fetch_add(self.calls(Lane::NEEDING_STACKS), Relaxed);
+        ENDED_ACTIVITY.fetch_add(if self.is_ours() { 0 } else { self.calls(Lane::ACTIVE) }, Relaxed);
+        // This also counts out a thread that was cancelled inside the driver.
         for count in &self.counts {
-            count.left.store(count.entered.load(Relaxed), Release);
+            count.entered.store(0, Release);
+            count.left.store(0, Release);
         }
-        self.taken.store(false, Release);
+        for page in pages() {
+            if let Some(at) = page.threads.iter().position(|thread| ptr::eq(thread, self)) {
+                page.taken.fetch_and(!(1 << at), Release);
+            }
+        }
     }
 }
 
+impl Page {
+    fn take(&self) -> Option<&Thread> {
+        let lowest_free = |taken: u64| taken.checked_add(1).map(|next| taken | next);
+        self.threads.get(self.taken.fetch_update(AcqRel, Acquire, lowest_free).ok()?.trailing_ones() as usize)
+    }
+
+    fn add() {
+        // SAFETY: zeros are a valid page. Nobody else sees it until it is linked in, and it is never freed.
+        unsafe {
+            let new = Box::into_raw(Box::<Page>::new_zeroed().assume_init());
+            let _ = PAGES.fetch_update(AcqRel, Acquire, |head| {
+                (*new).next = head.as_ref();
+                Some(new)
+            });
+        }
+    }
+}
+
+fn pages() -> impl Iterator<Item = &'static Page> {
+    // SAFETY: the list holds only leaked pages, each complete before it was linked in.
+    iter::successors(unsafe { PAGES.load(Acquire).as_ref() }, |page| page.next)
+}
+
+/// The threads that have not ended.
 fn threads() -> impl Iterator<Item = &'static Thread> {
-    // SAFETY: the list holds only leaked records, each complete before it was linked in.
-    iter::successors(unsafe { THREADS.load(Acquire).as_ref() }, |thread| thread.next)
+    pages().flat_map(|page| {
+        let mut taken = page.taken.load(Acquire);
+        iter::from_fn(move || {
+            let thread = page.threads.get(taken.trailing_zeros() as usize);
+            taken &= taken.wrapping_sub(1);
+            thread
+        })
+    })
 }
 
 fn counts(
@@ -119,18 +177,13 @@ pub fn register(ours: bool) -> &'static Thread {
     extern "C" fn ended(_: *mut c_void) {
         local().thread.take().map(Thread::release);
     }
-    let free = threads().find(|thread| thread.ours == ours && !thread.taken.swap(true, AcqRel));
-    let thread = free.unwrap_or_else(|| {
-        let new = Box::into_raw(Box::new(Thread { taken: true.into(), ours, ..Thread::default() }));
-        // SAFETY: nobody else sees the new record until it is linked in, and it is never freed.
-        unsafe {
-            let _ = THREADS.fetch_update(AcqRel, Acquire, |head| {
-                (*new).next = head.as_ref();
-                Some(new)
-            });
-            &*new
+    let thread = loop {
+        match pages().find_map(Page::take) {
+            Some(thread) => break thread,
+            None => Page::add(),
         }
-    });
+    };
+    thread.ours.store(ours, Relaxed);
     local().thread.set(Some(thread));
     let mut key = 0;
     // SAFETY: the destructor is a plain function, and the key is one that was created here.
@@ -147,7 +200,7 @@ pub fn register(ours: bool) -> &'static Thread {
 
 /// Whether the calling thread is one that the shim started.
 pub fn on_our_thread() -> bool {
-    local().thread.get().is_some_and(|thread| thread.ours)
+    local().thread.get().is_some_and(Thread::is_ours)
 }
 
 /// A call in progress.
@@ -172,6 +225,26 @@ pub fn try_enter(lane: Lane) -> Option<Inside> {
         return None;
     }
     Some(Inside(count))
+}
+
+/// The calls that a thread has stepped out of. It is back in them when this is dropped, open or not.
+pub struct Absence([u64; LANES]);
+
+/// Counts the calling thread out, in a hook that has yet to call the driver.
+pub fn step_out() -> Absence {
+    let leave = |count: &Count| {
+        let entered = count.entered.load(Relaxed);
+        entered.wrapping_sub(count.left.swap(entered, SeqCst))
+    };
+    Absence(local().thread.get().map(|thread| thread.counts.each_ref().map(leave)).unwrap_or_default())
+}
+
+impl Drop for Absence {
+    fn drop(&mut self) {
+        for (count, depth) in local().thread.get().iter().flat_map(|thread| &thread.counts).zip(self.0) {
+            count.entered.fetch_add(depth, SeqCst);
+        }
+    }
 }
 
 /// Runs `work` as a thread that may pass a closed gate.
@@ -219,14 +292,26 @@ pub fn anyone_inside(lanes: &[Lane]) -> bool {
 
 /// A number that changes whenever the program uses a card, or `None` while it is doing so.
 pub fn activity() -> Option<u64> {
-    let mut counts = counts(Lane::ACTIVE, threads().filter(|thread| !thread.ours));
-    counts
-        .try_fold(0u64, |sum, count| (!count.is_inside()).then(|| sum.wrapping_add(count.left.load(Relaxed))))
+    let mut counts = counts(Lane::ACTIVE, threads().filter(|thread| !thread.is_ours()));
+    let add =
+        |sum: u64, count: &Count| (!count.is_inside()).then(|| sum.wrapping_add(count.left.load(Relaxed)));
+    counts.try_fold(ENDED_ACTIVITY.load(Relaxed), add)
 }
 
 /// A number that changes whenever a call has ended in which the driver may have taken memory by itself.
+#[inline]
 pub fn work_done() -> u64 {
-    counts(Lane::NEEDING_STACKS, threads()).fold(0, |sum, count| sum.wrapping_add(count.left.load(Relaxed)))
+    let mut sum = ENDED_WORK.load(Relaxed);
+    for page in pages() {
+        let mut taken = page.taken.load(Acquire);
+        while let Some(Thread { counts: [work, launch, ..], .. }) =
+            page.threads.get(taken.trailing_zeros() as usize)
+        {
+            sum = sum.wrapping_add(work.left.load(Relaxed)).wrapping_add(launch.left.load(Relaxed));
+            taken &= taken - 1;
+        }
+    }
+    sum
 }
 
 pub fn after_fork() {

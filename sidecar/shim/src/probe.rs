@@ -9,6 +9,7 @@ use std::mem;
 
 use gpuslice_api::names::PROBE_VARIABLE;
 
+use crate::accounting::pod;
 use crate::driver::status::{self, Failure, Result};
 use crate::driver::table::{Family, Function};
 use crate::driver::{self, stubs};
@@ -20,6 +21,7 @@ pub fn answer_if_asked() {
     let say = |result| drop(writeln!(io::stdout(), "{}", status::to_code(result)));
     if question == "context" {
         // Holds a context until standard input ends, and then uses it.
+        pod::open().iter().for_each(|pod| pod.ledger.go_unrecorded());
         say(make_context());
         drop(io::stdin().read(&mut [0]));
         say(as_a_program(Function::cuCtxSynchronize, [0, 0]));

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use gpuslice_api::Bytes;
-use gpuslice_ledger::{Blocker, Idle, LADDER, PARK_IDLE, Process, Step};
+use gpuslice_ledger::{Blocker, Idle, LADDER, PARK_IDLE, Process, State, Step};
 
 use super::Round;
 
@@ -27,18 +27,19 @@ impl Round<'_> {
     /// disturbs no busy process.
     pub(super) fn idle_needed(&self, process: &Process, step: Step, began: Option<Duration>) -> Duration {
         let backed_off = |least: Duration| least * 2u32.pow(process.restless.min(MOST_DOUBLINGS));
-        let Some(_) = began else { return backed_off(PARK_IDLE) };
+        let Some(began) = began else { return backed_off(PARK_IDLE) };
         match step.rule().idle {
             Idle::No => Duration::ZERO,
             Idle::UnlessStray(time) => time,
             // However restless the sleeper, the waiter must be served well before its deadline.
+            Idle::AtLeast(least) if self.since(began) >= self.pacing.max_wait / 4 => least,
             Idle::AtLeast(least) => backed_off(least).min((self.pacing.max_wait / 4).max(least)),
         }
     }
 
     /// Whether nothing lasting stands in the way of `step`. A step that is not retried is taken once for a
     /// shortage that `began` then, or with none once since the process was active.
-    fn is_open_to(&self, process: &Process, step: Step, began: Option<Duration>) -> bool {
+    pub(super) fn is_open_to(&self, process: &Process, step: Step, began: Option<Duration>) -> bool {
         let rule = step.rule();
         self.pacing.reclaim >= rule.needs
             && !rule.is_blocked_for_long(process.blockers)
@@ -64,6 +65,11 @@ impl Round<'_> {
 
     /// The step that a process is taking, with its age, unless it is past its deadline.
     pub(super) fn step_underway(&self, process: &Process) -> Option<(Step, Duration)> {
+        if process.state == Some(State::Parking) {
+            // A checkpoint that has begun takes as long as it takes. A waiter may begin one with no order.
+            let age = self.order_of(process).map_or(self.since(process.last_active), |(_, age)| age);
+            return (age < self.pacing.longest_wait()).then_some((Step::Park, age));
+        }
         self.order_of(process)
             .filter(|(step, age)| *age < self.pacing.patience(*step) && process.want.is_none())
     }

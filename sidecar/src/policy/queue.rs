@@ -1,7 +1,7 @@
 //! Which of a card's waiters are served now, which go on waiting, and which are refused.
 
 use gpuslice_api::Bytes;
-use gpuslice_ledger::{Blocker, Process, SHRINK_IDLE, Step, Verdict, Want};
+use gpuslice_ledger::{Blocker, Kind, Process, SHRINK_IDLE, Step, Verdict, Want};
 
 use super::ladder::Demand;
 use super::{Round, SWEEP_REST};
@@ -55,7 +55,7 @@ impl<'a> Round<'a> {
 
     /// All waiters are set aside, and the first of them is `need` short.
     fn attend_to_the_stalled(&mut self, card: usize, need: Bytes, aside: &[(&Process, Want)]) {
-        let (Some((_, first)), Some((last, _))) = (aside.first(), aside.last()) else { return };
+        let Some(((foremost, first), later)) = aside.split_first() else { return };
         let bystanders = || {
             self.snapshot
                 .processes
@@ -63,8 +63,21 @@ impl<'a> Round<'a> {
                 .filter(|process| aside.iter().all(|(waiter, _)| waiter.slot != process.slot))
         };
         if need > bystanders().map(|other| self.offer_later(other, card, first.since, first.patient)).sum() {
-            // They wait for each other. The latest gives up, and may then go idle or end.
-            return self.answer(last, Verdict::Refuse);
+            // They wait for each other. The latest that holds little but a context leaves the card meanwhile.
+            // Failing that, the latest gives up, and may then go idle or end.
+            let holders = || later.iter().rev().filter(|(process, _)| !process.on(card).total.is_zero());
+            let can_leave = |(process, want): &&(&Process, Want)| {
+                let holding = process.on(card);
+                want.can_park
+                    && holding.data() <= holding.of(Kind::Context)
+                    && self.is_open_to(process, Step::Park, None)
+            };
+            return match holders().find(can_leave) {
+                Some((process, _)) => self.answer(process, Verdict::Park),
+                None => {
+                    self.answer(holders().next().map_or(foremost, |(process, _)| process), Verdict::Refuse)
+                }
+            };
         }
         for process in bystanders() {
             if !self.is_available(process) || process.blockers.has(Blocker::Capture) {

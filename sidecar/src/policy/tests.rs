@@ -30,8 +30,15 @@ fn process(slot: usize, data: u64, idle_millis: u64) -> Process {
 }
 
 fn waiting(mut process: Process, ticket: u64, mib: u64) -> Process {
-    process.want =
-        Some(Want { ticket, card: 0, bytes: Bytes::mib(mib), since: ago(20), retries: false, patient: true });
+    process.want = Some(Want {
+        ticket,
+        card: 0,
+        bytes: Bytes::mib(mib),
+        since: ago(20),
+        retries: false,
+        patient: true,
+        can_park: false,
+    });
     process
 }
 
@@ -130,6 +137,46 @@ fn a_busy_process_is_waited_for_and_its_own_small_request_passes() {
 fn of_two_that_wait_for_each_other_the_later_gives_up() {
     let hungry = |slot, ticket| waiting(swept(process(slot, 1400, 0)), ticket, 1000);
     assert_eq!(plan([hungry(0, 8), hungry(1, 7)]), "refuse 0");
+}
+
+#[test]
+fn of_waiters_whose_contexts_are_in_each_others_way_the_latest_leaves_the_card() {
+    let hungry = |slot, data| {
+        let mut process = waiting(swept(process(slot, data, 0)), slot as u64 + 1, 2800);
+        process.want.as_mut().unwrap().can_park = true;
+        process
+    };
+    let Action::Answer { slot, verdict, .. } = decide(
+        &Snapshot {
+            now: NOW,
+            processes: vec![hungry(0, 0), hungry(1, 20), hungry(2, 600)],
+            arrivals: Vec::new(),
+        },
+        &[Bytes::mib(BUDGET)],
+        pacing(Reclaim::Processes),
+    )[0] else {
+        panic!("no answer")
+    };
+    assert_eq!((slot, verdict), (1, Verdict::Park));
+}
+
+#[test]
+fn a_park_that_has_begun_is_waited_for_past_max_wait() {
+    let slow = |age| Process {
+        state: Some(State::Parking),
+        ..ordered(shrunk(process(0, 2500, age)), Step::Park, age)
+    };
+    assert_eq!(plan([slow(30_000), waiting(process(1, 0, 0), 1, 2048)]), "");
+    assert_eq!(plan([slow(61_000), waiting(process(1, 0, 0), 1, 2048)]), "refuse 1");
+}
+
+#[test]
+fn a_restless_process_is_parked_in_a_short_rest_once_someone_has_waited_long() {
+    let (sleeper, mut waiter) =
+        (Process { restless: 5, ..shrunk(process(0, 2500, 300)) }, waiting(process(1, 0, 0), 1, 2048));
+    assert_eq!(plan([sleeper.clone(), waiter.clone()]), "");
+    waiter.want.as_mut().unwrap().since = ago(2500);
+    assert_eq!(plan([sleeper, waiter]), "park 0");
 }
 
 #[test]

@@ -21,7 +21,7 @@ pub fn blocker(blocker: Blocker) -> &'static str {
         Blocker::Managed => "it has managed memory",
         Blocker::HostMemory => "its container has too little host memory to take it; raise the memory limit",
         Blocker::OldDriver => {
-            "the driver has no checkpoint API (570 and later do), so the ladder ends at shrinking"
+            "the driver cannot checkpoint here (570 can, and 580 in a container), so the ladder ends at shrinking"
         }
         Blocker::CheckpointFailed => {
             "the driver or the sandbox refused a checkpoint, so the ladder ends at shrinking"

@@ -10,13 +10,11 @@ use std::time::Duration;
 
 use anyhow::Result;
 use gpuslice_api::{Bytes, CardUuid};
-use gpuslice_ledger::{Blocker, Kind, Note, Process, State, Step, Summary};
+use gpuslice_ledger::{ACTIVE, Blocker, Kind, Note, Process, State, Step, Summary};
 use serde::Serialize;
 
 use crate::pod::Pod;
 
-/// A process is called active for this long after a CUDA call.
-const ACTIVE: Duration = Duration::from_secs(1);
 /// Every value of a process's `state`.
 pub const STATES: [&str; 8] = ["active", "idle", "waiting", "shrunk", "parking", "parked", "waking", "dead"];
 

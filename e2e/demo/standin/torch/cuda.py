@@ -90,6 +90,10 @@ def is_initialized() -> bool:
     return allocator.initialized
 
 
+def ipc_collect() -> None:
+    """No tensor here is ever sent to another process."""
+
+
 def empty_cache() -> None:
     allocator.release()
 

@@ -9,7 +9,7 @@ use gpuslice_api::Bytes;
 use gpuslice_ledger::{Kind, Note, now};
 
 use super::Accounting;
-use super::books::{Books, CardIndex};
+use super::books::{Books, CardIndex, Place};
 use super::cards::{Card, DEFAULT_STACK};
 use crate::driver::cuda::{self, Handle, Relaxed as RelaxedCapture};
 use crate::driver::nvml;
@@ -116,7 +116,9 @@ impl Accounting {
     #[cold]
     pub fn measure(&self, card: &Card) {
         let _alone = lock(&self.meter.reading);
-        let Some(dial) = self.meter.dials.get(card.index).filter(|_| !self.is_parked()) else { return };
+        let Some(dial) = self.meter.dials.get(card.index).filter(|_| self.can_ask_the_driver()) else {
+            return;
+        };
         dial.work.store(gate::work_done(), Relaxed);
         dial.time.store(now().as_micros() as u64, Relaxed);
         // A pool shrinks inside other calls, so it is read on both sides of NVML.
@@ -157,6 +159,10 @@ impl Accounting {
 
     pub fn is_parked(&self) -> bool {
         !self.books().residency.is_on_card()
+    }
+
+    fn can_ask_the_driver(&self) -> bool {
+        self.books().residency.place() == Place::Card
     }
 
     fn read_nvml(&self, card: &Card, dial: &Dial) -> Reading {
@@ -222,7 +228,7 @@ impl Accounting {
 
     /// Gives back what a card's pools and graphs have reserved and are not using.
     pub fn trim_pools(&self, card: &Card) {
-        if self.is_parked() {
+        if !self.can_ask_the_driver() {
             return;
         }
         {
@@ -240,7 +246,9 @@ impl Accounting {
 
     /// Where NVML will not say, a launch that grew the stacks shows in the stack limit.
     pub fn read_stack_limits(&self) {
-        for card in self.cards.iter().filter(|card| !self.meter.is_trusted(card.index) && !self.is_parked()) {
+        for card in
+            self.cards.iter().filter(|card| !self.meter.is_trusted(card.index) && self.can_ask_the_driver())
+        {
             let Ok(_none_ends) = card.contexts.try_lock() else { continue };
             let contexts: Vec<_> = self.books().contexts_on(card.index).map(|entry| entry.context).collect();
             let _relaxed = RelaxedCapture::new();

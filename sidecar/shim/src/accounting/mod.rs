@@ -1,14 +1,19 @@
 //! What this process is charged: its `books`, its seat in the `pod`'s ledger, and keeping the two the same.
 //!
-//! `room` reserves before the driver is called, and `measure` checks the books against the driver.
+//! `room` reserves under the `limit` before the driver is called, `queue` waits when there is none, and
+//! `measure` checks the books against the driver.
 
 pub mod books;
 mod cards;
+mod deadline;
 mod limit;
 mod measure;
 pub mod pod;
+mod queue;
+mod refusal;
 mod room;
 
+use std::sync::Mutex;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
@@ -20,6 +25,8 @@ use self::books::{Accounts, Books, CardIndex, Event};
 pub use self::cards::{Card, DEFAULT_STACK};
 pub use self::measure::Pool;
 use self::pod::Pod;
+pub use self::queue::Asker;
+pub use self::refusal::BACK_OFF;
 pub use self::room::Reservation;
 use crate::driver::NCCL_IN_USE;
 use crate::gate::{self, Reason};
@@ -27,7 +34,7 @@ use crate::os::Leaked;
 
 static ACCOUNTING: Leaked<Accounting> = Leaked::new();
 
-/// Locks are taken in this order: residency's, a card's `contexts`, the waiting turn, the meter's, `books`.
+/// Locks are taken in this order: residency's, a card's `contexts`, `handles`, the waiting turn, the meter's, `books`.
 /// `books` is never held across a driver call.
 pub struct Accounting {
     pub pod: &'static Pod,
@@ -35,7 +42,10 @@ pub struct Accounting {
     pub cards: cards::Cards,
     books: SpinMutex<Books>,
     pub meter: measure::Meter,
-    queue: room::Queue,
+    queue: queue::Queue,
+    refusals: refusal::Refusals,
+    /// Held while a stream or a context may be ending, and while their handles are asked about.
+    pub handles: Mutex<()>,
 }
 
 /// The process's accounting, if it has a seat.
@@ -53,7 +63,9 @@ pub fn begin(pod: &'static Pod, seat: Seat) -> &'static Accounting {
         cards: cards::Cards::of(pod),
         books: SpinMutex::new(Books { accounts: Accounts::new(cards), ..Books::default() }),
         meter: measure::Meter::new(cards),
-        queue: room::Queue::default(),
+        queue: queue::Queue::default(),
+        refusals: refusal::Refusals::default(),
+        handles: Mutex::new(()),
     })
 }
 
@@ -143,7 +155,7 @@ impl Accounting {
         let managed = !books.managed_pools.is_empty()
             || books.accounts.iter().any(|account| !account.of(Kind::Managed).is_zero());
         for (blocker, applies) in [
-            (Blocker::Capture, books.captures > 0),
+            (Blocker::Capture, !books.captures.is_empty()),
             (Blocker::Exported, books.exported_for_good || !books.exported.is_empty()),
             (
                 Blocker::Imported,

@@ -10,7 +10,7 @@ use gpuslice_ledger::{Blocker, Step, now};
 use crate::accounting::{self, Accounting, pod};
 use crate::gate;
 use crate::os::cgroup::{self, BRINK, Limit};
-use crate::os::heap::{Rest, TRIM_REST, Usage, resident, trim};
+use crate::os::heap::{Rest, TRIM_REST, Usage, addresses_are_limited, resident, trim, writable};
 use crate::residency::{host, sweep};
 
 /// A thread looks at the heap each time that it has asked for this much.
@@ -27,6 +27,8 @@ const LOOK_EVERY: Duration = Duration::from_millis(250);
 const PINNED_REST: Duration = Duration::from_secs(5);
 
 static LOOK_REST: Rest = Rest::new();
+/// What the allocator was asked for since that last called for a look.
+static ASKED: AtomicU64 = AtomicU64::new(0);
 /// `Usage::growth` at the last look.
 static GROWTH_SEEN: AtomicU64 = AtomicU64::new(0);
 
@@ -45,25 +47,34 @@ fn trim_if_near(pod: &pod::Pod, limits: &[Limit], coming: Bytes) -> bool {
 /// Called from the allocator, before it takes `size` bytes and after it has taken many. A thread that
 /// polls would lose the race with one large allocation. Returns whether the process now needs an agent.
 #[cold]
-pub fn look_before_allocating(size: Bytes) -> bool {
+pub fn look_before_allocating(size: Bytes, asked: Bytes) -> bool {
     let large = size >= STRIDE;
     if gate::on_our_thread() {
         return false;
     }
     // Until there is an agent, growth calls for a look too: it may be the last before the program goes idle.
     let usage = accounting::get().is_none().then(Usage::now);
+    // So does asking for much, since the program may fill it later with no call.
+    let asked_much = usage.is_some() && Bytes::new(ASKED.fetch_add(asked.get(), Relaxed)) + asked >= SMALL;
     // A fork counts its faults from zero.
     let grown = |usage: &Usage| usage.growth.get().abs_diff(GROWTH_SEEN.load(Relaxed)) >= STRIDE.get();
     let small = |usage: &Usage| usage.peak + size < SMALL;
-    if usage.as_ref().is_some_and(small)
-        || !(large || usage.as_ref().is_some_and(grown) || LOOK_REST.is_over())
-    {
+    let is_due = !usage.as_ref().is_some_and(small)
+        && (large || usage.as_ref().is_some_and(grown) || LOOK_REST.is_over());
+    if !(is_due || asked_much) {
         return false;
     }
     LOOK_REST.begin(LOOK_EVERY);
+    let mut held = Bytes::ZERO;
     if let Some(usage) = usage {
         GROWTH_SEEN.store(usage.growth.get(), Relaxed);
-        if resident() + size < SMALL {
+        held = if asked_much {
+            ASKED.store(0, Relaxed);
+            writable()
+        } else {
+            resident()
+        };
+        if held + size < SMALL {
             return false;
         }
     }
@@ -73,7 +84,8 @@ pub fn look_before_allocating(size: Bytes) -> bool {
     let limits = cgroup::limits();
     trim_if_near(pod, &limits, if large { size } else { Bytes::ZERO });
     let enough = limits.iter().map(|limit| Bytes::new(limit.bytes.get() / 4)).fold(LARGE, Bytes::min);
-    accounting::get().is_none() && resident() >= enough
+    // A thread takes 72 MiB of addresses, for its stack and its part of the heap.
+    held >= enough && !addresses_are_limited()
 }
 
 /// The agent's regular look at host memory.
@@ -101,7 +113,7 @@ impl Watch {
         let free_to_sweep = !sweep::is_running() && accounting.seat.pending().is_none();
         if near && free_to_sweep && now() >= self.next_pinned && !accounting.charged().is_zero() {
             self.next_pinned = now() + PINNED_REST;
-            sweep::begin(accounting, sweep::trim_host);
+            sweep::begin(accounting, |accounting| sweep::trim_host(accounting, true));
         }
     }
 }

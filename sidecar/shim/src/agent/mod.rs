@@ -3,16 +3,24 @@
 mod heap;
 mod round;
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
+use std::time::Duration;
 
 use gpuslice_api::Bytes;
+use gpuslice_ledger::Stat;
 
 pub use self::heap::STRIDE;
 pub use self::round::IS_EXECUTOR;
+use self::round::RETIRING;
 use crate::accounting::pod::{self, Unusable};
 use crate::accounting::{self, Accounting};
 use crate::driver::status::Result;
 use crate::os::{self, Leaked, lock};
+use crate::residency::sweep;
+
+/// How long the agent gets to end.
+const RETIREMENT: Duration = Duration::from_secs(2);
 
 static ATTACHING: Leaked<Mutex<()>> = Leaked::new();
 
@@ -22,13 +30,31 @@ pub fn attached() -> Result<&'static Accounting> {
     accounting::get().map_or_else(|| attach().map_err(Unusable::report), Ok)
 }
 
-/// Called from the allocator, before it takes `size` bytes and after it has taken many.
+/// Called from the allocator, before it takes `size` bytes and after it has been `asked` for many.
 #[cold]
-pub fn before_allocating(size: Bytes) {
-    if heap::look_before_allocating(size) {
+pub fn before_allocating(size: Bytes, asked: Bytes) {
+    if heap::look_before_allocating(size, asked) {
         // Without an agent the process only goes untrimmed while it is idle, which needs no message.
         let _ = attach();
     }
+}
+
+/// Ends the agent if it is the only thread besides the caller, which it never is once CUDA has started.
+/// Returns whether it did. The heap's next growth starts another.
+pub fn retire() -> bool {
+    let threads = || Stat::of(std::process::id()).map_or(0, |stat| stat.threads);
+    let Some(accounting) = accounting::get() else { return false };
+    if !(os::within(RETIREMENT, || !sweep::is_running()) && threads() == 2) {
+        return false;
+    }
+    RETIRING.store(true, Relaxed);
+    os::within(RETIREMENT, || {
+        accounting.seat.ring_agent();
+        threads() == 1
+    });
+    accounting::forget();
+    os::heap::trim();
+    true
 }
 
 pub fn after_fork() {
@@ -44,6 +70,7 @@ fn attach() -> std::result::Result<&'static Accounting, Unusable> {
         return Ok(accounting);
     }
     let pod = pod::open()?;
+    RETIRING.store(false, Relaxed);
     let report = Arc::new((Mutex::new(None), Condvar::new()));
     let agents_report = report.clone();
     let agent = move || {

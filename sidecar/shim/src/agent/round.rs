@@ -8,7 +8,7 @@ use gpuslice_api::Bytes;
 use gpuslice_ledger::{Blocker, Frees, Note, Outcome, Pending, Step, now};
 
 use super::heap;
-use crate::accounting::Accounting;
+use crate::accounting::{Accounting, BACK_OFF};
 use crate::driver::{UNGATED, cuda};
 use crate::gate;
 use crate::os::{self, duty};
@@ -28,6 +28,9 @@ const HEAD_COUNTS: Duration = Duration::from_secs(1);
 
 /// Read from the environment at load time, before any thread could be changing it.
 pub static IS_EXECUTOR: AtomicBool = AtomicBool::new(false);
+
+/// The agent is to end.
+pub static RETIRING: AtomicBool = AtomicBool::new(false);
 
 struct Agent {
     accounting: &'static Accounting,
@@ -52,7 +55,7 @@ pub fn run(accounting: &'static Accounting) {
         sweeping: None,
         host: heap::Watch::default(),
     };
-    while !agent.is_left_alone() {
+    while !(RETIRING.load(Relaxed) || agent.is_left_alone()) {
         accounting.seat.attend(|| duty::unless_exiting(|| agent.round()).unwrap_or(SLOW_TICK));
     }
 }
@@ -62,6 +65,7 @@ impl Agent {
         let accounting = self.accounting;
         accounting.meter.start_if_wanted();
         accounting.pod.limits.follow_grant();
+        accounting.confirm_refusal(BACK_OFF);
         self.note_activity();
         accounting.publish_blockers();
         self.note_driver_blockers();
@@ -110,7 +114,9 @@ impl Agent {
     fn note_driver_blockers(&self) {
         let accounting = self.accounting;
         let uses_cuda = accounting.cards.iter().next().is_some();
-        accounting.seat.set_blocker(Blocker::OldDriver, uses_cuda && !cuda::checkpoint::exists());
+        if uses_cuda && !cuda::checkpoint::exists() {
+            accounting.seat.set_blocker(Blocker::OldDriver, true);
+        }
         accounting.seat.set_blocker(Blocker::Ungated, UNGATED.load(Relaxed));
     }
 
@@ -133,11 +139,15 @@ impl Agent {
         // With no idle time asked for, it is enough that no call is in progress once the gate is closed.
         let still_idle = || order.order.if_idle.is_zero() || gate::activity() == activity;
         let is_idle = idle >= order.order.if_idle;
+        let urgent = order.order.if_idle.is_zero();
         // A sweep is answered when it ends.
-        let sweep = |job| (!(is_idle && sweep::begin(accounting, job))).then_some(Outcome::Busy);
+        let sweep = |job: fn(&Accounting, bool) -> Outcome| {
+            (!(is_idle && sweep::begin(accounting, move |accounting| job(accounting, urgent))))
+                .then_some(Outcome::Busy)
+        };
         let outcome = match order.order.step {
             Step::Caches => sweep(sweep::empty_caches),
-            Step::Models => sweep(sweep::move_models),
+            Step::Models => sweep(|accounting, _| sweep::move_models(accounting)),
             Step::Trim => sweep(sweep::trim_host),
             Step::Shrink => {
                 let all = is_idle.then(|| shrink::all(accounting, still_idle));

@@ -310,7 +310,7 @@ pub fn graph_allocations(graph: Handle) -> Result<Vec<GraphAllocation>> {
 
 /// The checkpoint API, on this process. It moves all of the process's card memory to the host and back.
 pub mod checkpoint {
-    use super::{Function, Result, at, run};
+    use super::{Function, Result, ask, at, run};
 
     /// How long the driver may wait for work that we did not know was queued.
     const LOCK_TIMEOUT_MILLIS: u64 = 100;
@@ -322,6 +322,24 @@ pub mod checkpoint {
 
     pub fn exists() -> bool {
         Function::cuCheckpointProcessRestore.target().is_some()
+    }
+
+    /// `CUprocessState`.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub enum State {
+        Running,
+        Locked,
+        Checkpointed,
+        Failed,
+    }
+
+    pub fn state() -> Result<State> {
+        let number: u32 =
+            ask(Function::cuCheckpointProcessGetState, |out| [std::process::id() as usize, out])?;
+        Ok([State::Running, State::Locked, State::Checkpointed]
+            .get(number as usize)
+            .copied()
+            .unwrap_or(State::Failed))
     }
 
     pub fn lock() -> Result {

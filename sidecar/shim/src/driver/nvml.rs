@@ -32,6 +32,14 @@ pub fn start() -> bool {
     targets::load(Family::Nvml) && unsafe { Function::nvmlInit_v2.call(&[]) }.is_ok()
 }
 
+/// The number of the kernel driver's branch, such as 580.
+pub fn driver_branch() -> Option<u32> {
+    let mut text = [0u8; 80];
+    // SAFETY: a buffer with its length.
+    unsafe { Function::nvmlSystemGetDriverVersion.call(&[text.as_mut_ptr() as usize, text.len()]) }.ok()?;
+    CStr::from_bytes_until_nul(&text).ok()?.to_str().ok()?.split('.').next()?.parse().ok()
+}
+
 pub fn card(uuid: CardUuid) -> Result<Handle> {
     let (text, mut card) = (CString::new(uuid.to_string()).unwrap_or_default(), Handle::default());
     // SAFETY: a C string, and room for a handle.

@@ -19,16 +19,17 @@ pub enum Family {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Lane {
     Work,
+    Launch,
     Light,
     Query,
 }
 
 impl Lane {
-    pub const ALL: &[Self] = &[Self::Work, Self::Light, Self::Query];
+    pub const ALL: &[Self] = &[Self::Work, Self::Launch, Self::Light, Self::Query];
     /// The lanes whose calls are activity.
-    pub const ACTIVE: &[Self] = &[Self::Work, Self::Light];
+    pub const ACTIVE: &[Self] = &[Self::Work, Self::Launch, Self::Light];
     /// The lanes whose calls may run a kernel.
-    pub const NEEDING_STACKS: &[Self] = &[Self::Work];
+    pub const NEEDING_STACKS: &[Self] = &[Self::Work, Self::Launch];
 }
 
 /// It holds an offset and not a pointer, so that loading the library relocates nothing here.

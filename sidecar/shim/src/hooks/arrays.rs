@@ -9,6 +9,7 @@ use crate::accounting;
 use crate::accounting::books::{Array, PAGE};
 use crate::driver::cuda::{ARRAY_DEFERRED_MAPPING, ArrayShape, Handle};
 use crate::driver::status::Result;
+use crate::residency;
 
 const SPARSE: u32 = 0x40;
 
@@ -56,7 +57,7 @@ fn create(call: &Call, out: &Pointer<Handle>, shape: Option<ArrayShape>, levels:
     let (card, context) = accounting.cards.here()?;
     let size = card.device.array_size(shape, levels).unwrap_or_else(|_| upper_bound(shape, levels));
     let pages = size.round_up(PAGE);
-    let reservation = accounting.reserve(card, pages)?;
+    let reservation = residency::reserve(accounting, card, pages, false)?;
     call.forward()?;
     // Small arrays share pages, and have no address to say which. NVML tells whether this one opened a page.
     let bytes = if size.times(2) > PAGE { pages } else { size };

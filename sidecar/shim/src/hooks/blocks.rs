@@ -8,6 +8,7 @@ use super::taking;
 use crate::accounting::books::{Block, PAGE};
 use crate::accounting::{self, Accounting};
 use crate::driver::status::Result;
+use crate::residency;
 
 /// The driver's pitch is a multiple of this.
 const PITCH: Bytes = Bytes::new(512);
@@ -23,7 +24,7 @@ fn take(
 ) -> Result {
     let accounting = taking()?;
     let (card, context) = accounting.cards.here()?;
-    let reservation = accounting.reserve_retriable(card, expected.round_up(PAGE))?;
+    let reservation = residency::reserve(accounting, card, expected.round_up(PAGE), true)?;
     call.forward()?;
     if let Some(address) = out.read().filter(|address| *address != 0) {
         let block = Block { bytes: actual(), card: card.index, kind, context };

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::time::Duration;
 
 use gpuslice_ledger::Kind;
 
@@ -23,9 +24,18 @@ pub fn init(call: &Call) -> Result {
         // Without it only the charge of an orphan's parent comes back too early, which the audit sees.
         let _ = accounting.seat.bequeath();
         duty::stand_down_at_exit();
+        // SAFETY: the handler is a plain function of a library that is never unloaded.
+        unsafe { libc::atexit(confirm_refusal) };
         shortcut::take();
     }
     Ok(())
+}
+
+/// A program that ends just after a refusal did not back off.
+extern "C" fn confirm_refusal() {
+    if let Some(accounting) = accounting::get() {
+        accounting.confirm_refusal(Duration::ZERO);
+    }
 }
 
 fn device_at(call: &Call, at: usize) -> Device {
@@ -99,7 +109,7 @@ fn ending(
     call: impl FnOnce() -> Result,
     settle: impl FnOnce(),
 ) -> Result {
-    let _alone = lock(&card.contexts);
+    let (_alone, _nobody_asks) = (lock(&card.contexts), lock(&accounting.handles));
     let at_stake = accounting.books().accounts.on(card.index, |account| {
         let all = account.resident();
         account.begin_leaving(all);
@@ -134,7 +144,10 @@ pub fn release_primary(call: &Call, device: Device) -> Result {
 
 pub fn destroy_green(call: &Call) -> Result {
     let Some(accounting) = accounting::get() else { return call.forward() };
-    accounting.books().forget_unlisted_streams();
+    {
+        let _nobody_asks = lock(&accounting.handles);
+        accounting.books().forget_unlisted_streams();
+    }
     call.forward()?;
     accounting
         .cards

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use gpuslice_api::Bytes;
 
 use super::call::{Call, Pointer};
-use super::pools::reserve_after_trim;
+use super::pools::try_after_trim;
 use crate::accounting::Reservation;
 use crate::accounting::{self, Accounting};
 use crate::agent;
@@ -112,12 +112,8 @@ pub fn launch(call: &Call, executable: Handle, stream: Stream) -> Result {
 /// Makes the call with room for `needs`. A graph that is launched `again` still has its memory.
 fn with_room(accounting: &Accounting, call: &Call, needs: &Needs, stream: Stream, again: bool) -> Result {
     let reserve = |&(device, bytes): &(Device, Bytes)| {
-        reserve_after_trim(
-            accounting,
-            accounting.cards.get(device)?,
-            if again { Bytes::ZERO } else { bytes },
-            stream,
-        )
+        let (card, bytes) = (accounting.cards.get(device)?, if again { Bytes::ZERO } else { bytes });
+        try_after_trim(accounting, card, bytes, stream).map_or_else(|| accounting.reserve(card, bytes), Ok)
     };
     let reservations = needs.iter().map(reserve).collect::<Result<Vec<_>>>()?;
     call.forward()?;

@@ -25,6 +25,8 @@ const LEAST_WEIGHT: usize = 256 << 10;
 struct Local {
     /// Bytes allocated since the heap was last looked at.
     allocated: Cell<usize>,
+    /// The same, with each request at its own size.
+    asked: Cell<usize>,
     /// It is looking up the allocator, and must not do so again from within.
     finding_allocator: Cell<bool>,
     /// It is looking at the heap, and must not do so again from within.
@@ -49,9 +51,11 @@ fn find_allocator() {
 fn count(size: usize) {
     let local = local();
     local.allocated.set(local.allocated.get().saturating_add(size.max(LEAST_WEIGHT)));
+    local.asked.set(local.asked.get().saturating_add(size));
     if local.allocated.get() >= STRIDE.get() as usize && !local.looking.replace(true) {
         local.allocated.set(0);
-        os::keeping_errno(|| uncancellable(|| agent::before_allocating(Bytes::new(size as u64))));
+        let [size, asked] = [size, local.asked.take()].map(|bytes| Bytes::new(bytes as u64));
+        os::keeping_errno(|| uncancellable(|| agent::before_allocating(size, asked)));
         local.looking.set(false);
     }
 }

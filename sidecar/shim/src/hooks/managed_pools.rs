@@ -8,21 +8,44 @@ use gpuslice_ledger::Kind;
 
 use super::call::Call;
 use crate::accounting::{Accounting, Card};
-use crate::driver::cuda::{self, Handle, POOL_CHUNK, Relaxed};
+use crate::driver::cuda::{self, Handle, POOL_CHUNK, Relaxed, Stream};
 use crate::driver::status::Result;
+use crate::{os, residency};
 
 /// The steps in which an H100 or H200 with driver 580 gives room to managed memory.
 const STEP: Bytes = Bytes::mib(128);
 
 /// Its pages may move to any card that touches them. They are charged to the one that allocates.
-pub fn allocate(accounting: &Accounting, card: &Card, call: &Call, bytes: Bytes, pool: Handle) -> Result {
+pub fn allocate(
+    accounting: &'static Accounting,
+    card: &Card,
+    call: &Call,
+    bytes: Bytes,
+    pool: Handle,
+    stream: Stream,
+) -> Result {
     let reserved = || {
         let _relaxed = Relaxed::new();
         cuda::pool_reserved(pool)
     };
     let charged = || accounting.books().managed_pools.get(&pool)?.get(&card.index).copied();
-    let at_most = (reserved()? + bytes.round_up(POOL_CHUNK)).round_up(STEP);
-    let reservation = accounting.reserve(card, at_most - charged().unwrap_or_default())?;
+    let at_most = || reserved().map(|reserved| (reserved + bytes.round_up(POOL_CHUNK)).round_up(STEP));
+    let growth = || at_most().map(|at_most| at_most - charged().unwrap_or_default());
+    let mut reservation = accounting.try_reserve(card, growth()?);
+    if reservation.is_none() {
+        // The pool would use again what has been freed, and only a trim shows how much that is.
+        let _relaxed = Relaxed::new();
+        os::within(accounting.pod.ledger.pacing().max_wait, || {
+            let busy = stream.is_busy();
+            let _ = cuda::trim_pool(pool);
+            reservation = growth().ok().and_then(|growth| accounting.try_reserve(card, growth));
+            let slack = || Some(reserved().ok()? - cuda::pool_used(pool).ok()?);
+            reservation.is_some() || !busy || slack() < Some(POOL_CHUNK)
+        });
+    }
+    let reservation =
+        reservation.map_or_else(|| residency::reserve(accounting, card, growth()?, false), Ok)?;
+    let at_most = at_most()?;
     call.forward()?;
     let now = reserved().map_or(at_most, |reserved| reserved.round_up(STEP));
     reservation.commit(|books| {

@@ -10,6 +10,7 @@ use crate::accounting::books::{Books, Id};
 use crate::accounting::{self, Accounting};
 use crate::driver::cuda::{Handle, Properties};
 use crate::driver::status::Result;
+use crate::residency;
 
 pub fn create(call: &Call, out: Pointer<Handle>, bytes: Bytes, properties: Pointer<Properties>) -> Result {
     let Some(device) = properties.read().and_then(|properties| properties.location.device()) else {
@@ -17,7 +18,7 @@ pub fn create(call: &Call, out: Pointer<Handle>, bytes: Bytes, properties: Point
     };
     let accounting = taking()?;
     let card = accounting.cards.get(device)?;
-    let reservation = accounting.reserve_retriable(card, bytes)?;
+    let reservation = residency::reserve(accounting, card, bytes, true)?;
     call.forward()?;
     reservation.commit(|books| {
         books.mapped.create(out.read().unwrap_or_default(), Some((card.index, bytes)));

@@ -15,6 +15,7 @@ pub mod lookup;
 mod managed_pools;
 mod mapped;
 mod monitoring;
+mod namespaces;
 mod pools;
 mod queries;
 mod sharing;

@@ -14,10 +14,11 @@ use crate::driver::cuda::{
 };
 use crate::driver::status::Result;
 use crate::os::{self, lock};
+use crate::residency;
 
 /// Whether `stream` is recording a graph, which takes nothing until it is launched.
 fn is_recording(accounting: &Accounting, stream: Stream) -> bool {
-    let any = accounting.books().captures > 0;
+    let any = !accounting.books().captures.is_empty();
     any && stream.is_capturing()
 }
 
@@ -45,7 +46,7 @@ pub fn allocate_from(call: &Call, _out: Pointer<u64>, bytes: Bytes, pool: Handle
         return call.forward();
     }
     if accounting.books().managed_pools.contains_key(&pool) {
-        return managed_pools::allocate(accounting, card_of(accounting, stream)?, call, bytes, pool);
+        return managed_pools::allocate(accounting, card_of(accounting, stream)?, call, bytes, pool, stream);
     }
     let watched =
         lock(&accounting.meter.pools).iter().find(|watched| watched.handle == pool).map(|pool| pool.card);
@@ -69,8 +70,10 @@ fn watch(accounting: &Accounting, card: &Card, handle: Handle) {
 }
 
 /// Whether the pool will find the room inside itself cannot be asked, so room is reserved for all of it.
-fn grow(accounting: &Accounting, card: &Card, call: &Call, bytes: Bytes, stream: Stream) -> Result {
-    let reservation = reserve_after_trim(accounting, card, bytes.round_up(POOL_CHUNK), stream)?;
+fn grow(accounting: &'static Accounting, card: &Card, call: &Call, bytes: Bytes, stream: Stream) -> Result {
+    let bytes = bytes.round_up(POOL_CHUNK);
+    let wait = || residency::reserve(accounting, card, bytes, false);
+    let reservation = try_after_trim(accounting, card, bytes, stream).map_or_else(wait, Ok)?;
     call.forward()?;
     reservation.commit_to_pools();
     Ok(())
@@ -78,12 +81,12 @@ fn grow(accounting: &Accounting, card: &Card, call: &Call, bytes: Bytes, stream:
 
 /// Reserves room for a pool or a graph. If there is none, what the stream has already freed is waited for
 /// and trimmed first: the driver would have used that again.
-pub fn reserve_after_trim<'a>(
+pub fn try_after_trim<'a>(
     accounting: &'a Accounting,
     card: &'a Card,
     bytes: Bytes,
     stream: Stream,
-) -> Result<Reservation<'a>> {
+) -> Option<Reservation<'a>> {
     let mut reservation = accounting.try_reserve(card, bytes);
     if reservation.is_none() && bytes <= accounting.pod.limits.on(card.index) {
         let _relaxed = Relaxed::new();
@@ -94,7 +97,7 @@ pub fn reserve_after_trim<'a>(
             reservation.is_some() || !busy || !has_slack(accounting, card)
         });
     }
-    reservation.map_or_else(|| accounting.reserve(card, bytes), Ok)
+    reservation
 }
 
 /// Whether a trim could give something back once the card is idle.

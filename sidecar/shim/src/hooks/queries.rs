@@ -1,7 +1,8 @@
 //! CUDA's memory queries, which describe the slice.
 //!
 //! The total is the budget less one bare context, as a real card's leaves out what the driver keeps. So a
-//! new process finds nearly all of it free, which vLLM insists on.
+//! new process finds nearly all of it free, which vLLM insists on. What idle processes would give
+//! back counts as free, since an allocation would get it.
 
 use gpuslice_api::Bytes;
 
@@ -38,7 +39,13 @@ fn slice(device: Device, up_to_date: bool) -> Result<(Bytes, Bytes)> {
     }
     let (budget, free) = accounting.pod.limit_and_free(card.index);
     let total = budget - card.bare_context();
-    Ok((free.min(total), total))
+    if !up_to_date {
+        return Ok((free.min(total), total));
+    }
+    let (used, own) = (accounting.pod.ledger.used(card.index), accounting.books().charge(card.index));
+    let idle = if used > own { accounting.seat.reclaimable(card.index) } else { Bytes::ZERO };
+    let free = (budget - (used - idle)).min(total);
+    Ok((accounting.books().accounts.on(card.index, |account| account.reports.report(free)), total))
 }
 
 pub fn total<T: Count>(call: &Call, out: Pointer<T>, device: Device) -> Result {

@@ -5,6 +5,7 @@ use crate::accounting;
 use crate::agent;
 use crate::driver::cuda::Stream;
 use crate::driver::status::Result;
+use crate::os::lock;
 use crate::residency::sweep;
 
 pub fn create(call: &Call, out: Pointer<Stream>) -> Result {
@@ -17,23 +18,25 @@ pub fn create(call: &Call, out: Pointer<Stream>) -> Result {
     Ok(())
 }
 
+/// A capture that began on the stream ends with it.
 pub fn destroy(call: &Call, stream: Stream) -> Result {
-    if let Some(accounting) = accounting::get() {
+    let Some(accounting) = accounting::get() else { return call.forward() };
+    {
+        let _nobody_asks = lock(&accounting.handles);
         accounting.books().streams.remove(&stream);
     }
-    call.forward()
+    call.forward().map(|()| accounting.books().end_capture(stream))
 }
 
-pub fn begin_capture(call: &Call) -> Result {
-    let accounting = agent::attached()?;
+pub fn begin_capture(call: &Call, stream: Stream) -> Result {
+    let (accounting, context) = (agent::attached()?, stream.context().unwrap_or_default());
     {
         let mut books = accounting.books();
-        (books.captures, books.has_captured) = (books.captures + 1, true);
+        books.captures.push((stream, context));
+        books.has_captured = true;
     }
     sweep::make_way_for_capture();
-    call.forward().inspect_err(|_| {
-        accounting.books().captures -= 1;
-    })
+    call.forward().inspect_err(|_| accounting.books().end_capture(stream))
 }
 
 /// A capture can end with an error, and an error can leave it open, so the stream is asked.
@@ -41,8 +44,7 @@ pub fn end_capture(call: &Call, stream: Stream) -> Result {
     let was_capturing = stream.is_capturing();
     let result = call.forward();
     if let Some(accounting) = accounting::get().filter(|_| was_capturing && !stream.is_capturing()) {
-        let mut books = accounting.books();
-        books.captures = books.captures.saturating_sub(1);
+        accounting.books().end_capture(stream);
     }
     result
 }

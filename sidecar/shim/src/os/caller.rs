@@ -13,14 +13,35 @@ unsafe extern "C" {
     fn _Unwind_GetIP(frame: *mut c_void) -> usize;
 }
 
-/// Whether the caller is PyTorch's caching allocator, which answers a refusal by emptying its cache and
-/// asking again. That the process has PyTorch is not enough: its cuBLAS or Numba would simply fail.
-pub fn retries() -> bool {
-    let own = Object::own();
-    let mut callers = return_addresses().into_iter().filter_map(Object::at);
-    let first = callers.find(|caller| Some(caller) != own.as_ref() && !caller.is_named("libcudart"));
-    first.is_some_and(|caller| caller.is_named("libc10_cuda"))
-        && std::env::var_os("PYTORCH_NO_CUDA_MEMORY_CACHING").is_none()
+/// The libraries of ONNX Runtime, TensorFlow and XLA, which share one design of allocator.
+const BACKING_OFF: [&str; 5] =
+    ["libonnxruntime", "onnxruntime_pybind", "libtensorflow", "_pywrap_tensorflow", "xla_cuda_plugin"];
+
+/// What a caller does when it is refused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Caller {
+    /// PyTorch's caching allocator empties its cache and asks again. That the process has PyTorch is not
+    /// enough: its cuBLAS or Numba would simply fail.
+    PyTorch,
+    /// It asks for more than it needs, and then for less and less.
+    BacksOff,
+    Other,
+}
+
+impl Caller {
+    pub fn of_this_call() -> Self {
+        let own = Object::own();
+        let mut callers = return_addresses().into_iter().filter_map(Object::at);
+        let first = callers.find(|caller| Some(caller) != own.as_ref() && !caller.is_named("libcudart"));
+        let is = |name: &str| first.as_ref().is_some_and(|caller| caller.is_named(name));
+        if is("libc10_cuda") && std::env::var_os("PYTORCH_NO_CUDA_MEMORY_CACHING").is_none() {
+            Self::PyTorch
+        } else if BACKING_OFF.into_iter().any(is) {
+            Self::BacksOff
+        } else {
+            Self::Other
+        }
+    }
 }
 
 fn return_addresses() -> Vec<usize> {

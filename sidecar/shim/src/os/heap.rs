@@ -31,8 +31,25 @@ impl Rest {
 pub static TRIM_REST: Rest = Rest::new();
 
 pub fn resident() -> Bytes {
+    size_in_statm(1)
+}
+
+/// The private memory that the process could fill with no further call.
+pub fn writable() -> Bytes {
+    size_in_statm(5)
+}
+
+fn size_in_statm(field: usize) -> Bytes {
     let statm = std::fs::read_to_string("/proc/self/statm").unwrap_or_default();
-    pages(statm.split(' ').nth(1).and_then(|count| count.parse().ok()).unwrap_or(0))
+    pages(statm.split(' ').nth(field).and_then(|count| count.parse().ok()).unwrap_or(0))
+}
+
+/// Whether `ulimit -v` is set.
+pub fn addresses_are_limited() -> bool {
+    let mut limit = libc::rlimit { rlim_cur: libc::RLIM_INFINITY, rlim_max: libc::RLIM_INFINITY };
+    // SAFETY: the record outlives the call.
+    unsafe { libc::getrlimit(libc::RLIMIT_AS, &mut limit) };
+    limit.rlim_cur != libc::RLIM_INFINITY
 }
 
 fn pages(count: u64) -> Bytes {

@@ -12,6 +12,8 @@ if TYPE_CHECKING:
 
 # How long an exit or a fork waits for a sweep, in seconds.
 PATIENCE = 10
+# The references to code that is not running: its function's, and that of the call that counts them.
+UNUSED_CODE = 2
 
 
 class Guard:
@@ -72,21 +74,34 @@ def active_torch() -> "Any":
     return torch if torch is not None and torch.cuda.is_initialized() else None
 
 
-def empty_caches(devices: "list[int]") -> None:
-    try:
-        empty_caches_but_cupy(devices)
-    finally:
-        empty_cupy(devices)
+def has_caches() -> bool:
+    return active_torch() is not None or loaded("cupy") is not None
 
 
-def empty_caches_but_cupy(devices: "list[int]") -> None:
-    # The application goes first, since what it drops lands in the frameworks' caches.
+def has_no_private_pool() -> bool:
+    """Whether no thread is inside `torch.cuda.use_mem_pool`.
+
+    PyTorch has no query for that. But each such block is a generator, which holds a reference to its code.
+    """
+    block = getattr(getattr(active_torch().cuda, "use_mem_pool", None), "__wrapped__", None)
+    return block is None or bool(modules["sys"].getrefcount(block.__code__) <= UNUSED_CODE)
+
+
+def relieve_pressure(devices: "list[int]") -> None:
     client = loaded("gpuslice")
     if client is not None and hasattr(client, "_relieve_pressure"):
         client._relieve_pressure()
+
+
+def empty_caches(devices: "list[int]") -> None:
     torch = active_torch()
-    if torch is not None and devices:
-        torch.cuda.empty_cache()
+    try:
+        if torch is not None and devices:
+            # A tensor that was sent to another process is freed only here.
+            torch.cuda.ipc_collect()
+            torch.cuda.empty_cache()
+    finally:
+        empty_cupy(devices)
 
 
 def move_idle_models(devices: "list[int]") -> None:

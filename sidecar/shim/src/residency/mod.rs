@@ -4,7 +4,9 @@
 //! closed, and the program's next call wakes the process on its own thread.
 
 mod gauge;
+mod hold;
 pub mod host;
+mod own_room;
 pub mod park;
 mod python;
 mod quiet;
@@ -13,6 +15,7 @@ pub mod sweep;
 mod wake;
 
 pub use self::gauge::{GAUGE, publish_gauge};
+pub use self::own_room::reserve;
 pub use self::wake::enter;
 
 pub fn after_fork() {

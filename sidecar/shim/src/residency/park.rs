@@ -1,12 +1,16 @@
 //! Moving the whole process to host memory with the driver's checkpoint API, and back.
 
+use std::path::Path;
+
+use gpuslice_api::Folder;
 use gpuslice_ledger::{Blocker, Outcome, Step, now};
 
 use super::quiet::while_quiet;
 use super::{gauge, host};
 use crate::accounting::books::Event;
 use crate::accounting::{Accounting, Reservation};
-use crate::driver::cuda::checkpoint;
+use crate::driver::cuda::checkpoint::{self, State};
+use crate::driver::nvml;
 use crate::driver::status::{Failure, Result};
 use crate::driver::table::Lane;
 use crate::os;
@@ -22,21 +26,31 @@ pub fn if_idle(accounting: &Accounting, still_idle: impl Fn() -> bool) -> Outcom
         if holds_rdma() {
             seat.set_blocker(Blocker::Collectives, true);
         }
+        if is_too_old_here() {
+            seat.set_blocker(Blocker::OldDriver, true);
+        }
         let host_room = host::reserve(seat, accounting.charged());
         seat.set_blocker(Blocker::HostMemory, host_room.is_none());
         if Step::Park.rule().is_blocked(seat.blockers()) {
             return Outcome::Blocked;
         }
         accounting.transition(Event::ParkBegan, |_| ());
-        if let Err(failure) = save() {
-            // A lock that timed out, or a host that is full, may go better next time.
-            let passing = [Failure::NOT_READY, Failure::OUT_OF_MEMORY].contains(&failure);
-            seat.set_blocker(Blocker::CheckpointFailed, !passing);
-            accounting.transition(Event::ParkFailed, |_| ());
-            return Outcome::Failed;
+        let Err(failure) = checkpoint::lock().and_then(|()| checkpoint::save()) else {
+            accounting.transition(Event::ParkEnded(now()), |_| ());
+            return Outcome::Done;
+        };
+        let event = after_a_failure();
+        // A lock that timed out, or a host that is full, may go better next time.
+        let passing = [Failure::NOT_READY, Failure::OUT_OF_MEMORY].contains(&failure);
+        seat.set_blocker(Blocker::CheckpointFailed, !passing || matches!(event, Event::Broke));
+        if matches!(event, Event::Broke) {
+            os::say(format_args!(
+                "the driver failed while parking this process (CUDA error {}), which can no longer use its card; start it again",
+                failure.code()
+            ));
         }
-        accounting.transition(Event::ParkEnded(now()), |_| ());
-        Outcome::Done
+        accounting.transition(event, |_| ());
+        Outcome::Failed
     })
 }
 
@@ -58,6 +72,10 @@ fn restore(accounting: &Accounting) -> Result {
     gauge::await_free_cards(accounting)?;
     let began = now();
     checkpoint::restore().and_then(|()| checkpoint::unlock()).inspect_err(|failure| {
+        // The driver has shut down, as the process is exiting, and would give any call the same answer.
+        if *failure == Failure::DEINITIALIZED {
+            return;
+        }
         os::say(format_args!(
             "the driver could not bring this process back onto its card (CUDA error {})",
             failure.code()
@@ -67,9 +85,29 @@ fn restore(accounting: &Accounting) -> Result {
     Ok(())
 }
 
-fn save() -> Result {
-    checkpoint::lock()?;
-    checkpoint::save().or_else(|failure| checkpoint::unlock().and(Err(failure)))
+/// What a checkpoint that failed has done to the process, which only the driver's state tells.
+fn after_a_failure() -> Event {
+    match checkpoint::state() {
+        Ok(State::Running) => Event::ParkFailed,
+        Ok(State::Locked) => checkpoint::unlock().map_or(Event::Broke, |()| Event::ParkFailed),
+        Ok(State::Checkpointed) => Event::ParkEnded(now()),
+        Ok(State::Failed) => Event::Broke,
+        // A driver that will not even say has refused the whole API. Unlocking does no harm.
+        Err(_) => {
+            let _ = checkpoint::unlock();
+            Event::ParkFailed
+        }
+    }
+}
+
+/// Before branch 580, a checkpoint fails in a container that has only some of the machine's cards. A container
+/// cannot tell whether it has them all.
+fn is_too_old_here() -> bool {
+    let in_container = || {
+        let signs = [Folder::IN_POD, "/.dockerenv", "/run/.containerenv", "/run/secrets/kubernetes.io"];
+        signs.into_iter().any(|sign| Path::new(sign).exists())
+    };
+    nvml::driver_branch().is_some_and(|branch| branch < 580) && in_container()
 }
 
 /// Whether a network card may be reading or writing this process's card memory, which no CUDA call shows.

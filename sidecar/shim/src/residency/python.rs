@@ -2,6 +2,8 @@
 
 use std::ffi::{CStr, CString};
 
+use gpuslice_ledger::Outcome;
+
 use crate::os::{arch, loader};
 
 const SOURCE: &str = include_str!("frameworks.py");
@@ -74,17 +76,33 @@ pub fn with_interpreter<T>(work: impl FnOnce(&Interpreter) -> T) -> Option<T> {
     }
     let state = python.take_gil.call(&[]);
     let result = work(&python);
-    python.clear_error.call(&[]);
     python.release_gil.call(&[state]);
     Some(result)
 }
 
+/// Whether there is an interpreter, and the calling thread does not hold its GIL.
+pub fn another_thread_can_run() -> bool {
+    let check = loader::find_first(c"PyGILState_Check");
+    loader::clear_error();
+    check.is_some_and(|check| Api(check.get()).int(&[]) == 0)
+}
+
 impl Interpreter {
-    /// Calls a function of the script with a list of devices. Returns whether it raised nothing.
-    pub fn call(&self, function: &str, devices: &[i32]) -> bool {
-        self.globals()
-            .and_then(|globals| self.execute(&format!("guarded({function}, {devices:?})"), globals))
-            .is_some()
+    /// Calls a function of the script with a list of devices.
+    pub fn call(&self, function: &str, devices: &[i32]) -> Outcome {
+        if self.runs(&format!("guarded({function}, {devices:?})")) { Outcome::Done } else { Outcome::Failed }
+    }
+
+    /// Whether a function of the script returns true.
+    pub fn is_true(&self, function: &str) -> bool {
+        self.runs(&format!("if not {function}(): raise LookupError"))
+    }
+
+    /// Whether a statement raises nothing.
+    fn runs(&self, statement: &str) -> bool {
+        let ran = self.globals().and_then(|globals| self.execute(statement, globals)).is_some();
+        self.clear_error.call(&[]);
+        ran
     }
 
     /// The script's globals, which are made on first use and end with the interpreter.

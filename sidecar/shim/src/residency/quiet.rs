@@ -57,13 +57,16 @@ pub fn while_quiet(
 /// Runs `work` with `lanes` closed and nobody inside them, unless a capture is open.
 pub fn while_closed(accounting: &Accounting, lanes: &[Lane], work: impl FnOnce() -> Outcome) -> Outcome {
     let Ok(_keeper) = KEEPER.get_or_default().try_lock() else { return Outcome::Busy };
-    if accounting.books().residency.place() != Place::Card {
-        return Outcome::Done;
+    let place = accounting.books().residency.place();
+    match place {
+        Place::Card => {}
+        Place::Parking | Place::Parked | Place::Waking => return Outcome::Done,
+        Place::Lost => return Outcome::Blocked,
     }
     gate::close(Reason::Reclaim, lanes);
     let outcome = if FREEING.load(SeqCst) || !os::within(DRAIN, || !gate::anyone_inside(lanes)) {
         Outcome::Busy
-    } else if accounting.books().captures > 0 {
+    } else if !accounting.books().captures.is_empty() {
         // Even asking about a stream could break a capture.
         Outcome::Blocked
     } else {
@@ -75,6 +78,7 @@ pub fn while_closed(accounting: &Accounting, lanes: &[Lane], work: impl FnOnce()
 
 /// Whether a `chosen` context, green ones included, has work that is not finished.
 pub fn has_queued_work(accounting: &Accounting, chosen: impl Fn(Context) -> bool) -> bool {
+    let Ok(_none_ends) = accounting.handles.try_lock() else { return true };
     let streams: Vec<(Stream, Context)> = {
         let books = accounting.books();
         let legacy = books.contexts.iter().map(|entry| (Stream::LEGACY, entry.context));

@@ -3,8 +3,9 @@
 use gpuslice_api::Bytes;
 use gpuslice_ledger::now;
 
-use super::{park, quiet, shrink};
-use crate::accounting::{self, Accounting};
+use super::{hold, park, quiet, shrink};
+use crate::accounting::books::Place;
+use crate::accounting::{self, Accounting, Card, Reservation};
 use crate::driver::status::{Failure, Result};
 use crate::driver::table::Lane;
 use crate::gate::{self, Inside, Reason};
@@ -20,33 +21,57 @@ pub fn enter(lane: Lane) -> Result<Inside> {
 fn enter_closed(lane: Lane) -> Result<Inside> {
     let accounting = accounting::get().filter(|_| !lane.is_closed_for(Reason::Fork));
     let accounting = accounting.ok_or(Failure::NOT_INITIALIZED)?;
-    let _keeper = quiet::keep();
-    gate::as_keeper(|| {
-        let needs_stacks = || accounting.cards.iter().any(|card| shrink::is_needed_back(accounting, card));
-        if accounting.is_parked() || (Lane::NEEDING_STACKS.contains(&lane) && needs_stacks()) {
-            bring_back(accounting)?;
+    loop {
+        hold::sit_out(lane);
+        let _keeper = quiet::keep();
+        let inside = gate::as_keeper(|| {
+            let needs_stacks =
+                || accounting.cards.iter().any(|card| shrink::is_needed_back(accounting, card));
+            let is_away = accounting.books().residency.place() != Place::Card;
+            if is_away || (Lane::NEEDING_STACKS.contains(&lane) && needs_stacks()) {
+                bring_back(accounting, |_| Bytes::ZERO)?;
+            }
+            gate::try_enter(lane).ok_or(Failure::NOT_INITIALIZED)
+        })?;
+        // A keeper passes any closed gate, and a hold may have begun meanwhile.
+        if !hold::applies_to(lane) {
+            return Ok(inside);
         }
-        gate::try_enter(lane).ok_or(Failure::NOT_INITIALIZED)
-    })
+    }
 }
 
-fn bring_back(accounting: &Accounting) -> Result {
+/// Brings the process back only together with room for `bytes` more on `card`, which it returns.
+pub(super) fn bring_back_with<'a>(
+    accounting: &'a Accounting,
+    card: &Card,
+    bytes: Bytes,
+) -> Result<Reservation<'a>> {
+    let rooms = bring_back(accounting, |other| if other.index == card.index { bytes } else { Bytes::ZERO })?;
+    rooms.into_iter().find(|room| room.card.index == card.index).ok_or(Failure::OUT_OF_MEMORY)
+}
+
+/// Returns what is left of the room on each card, which is the `extra` that was asked for.
+fn bring_back(accounting: &Accounting, extra: impl Fn(&Card) -> Bytes) -> Result<Vec<Reservation<'_>>> {
+    if accounting.books().residency.place() == Place::Lost {
+        return Err(Failure::ILLEGAL_STATE);
+    }
     accounting.pod.limits.follow_grant();
     let (mut rooms, mut with_stacks) = (Vec::new(), Vec::new());
     for card in accounting.cards.iter() {
         let stacks = shrink::is_needed_back(accounting, card);
-        let (held, away) = {
-            let books = accounting.books();
+        let (held, away, overshoot) = {
+            let mut books = accounting.books();
             let holding = books.holding(card.index);
-            (holding.total, holding.away - if stacks { Bytes::ZERO } else { books.shrunk_by(card.index) })
+            let away = holding.away - if stacks { Bytes::ZERO } else { books.shrunk_by(card.index) };
+            (holding.total, away, books.accounts.on(card.index, |account| account.overshoot))
         };
         if accounting.is_parked() && !away.is_zero() {
             accounting.pod.ledger.record_arrival(card.index, away);
         }
         // What the driver took past the limit by itself may come back, or the process never could.
         let most = accounting.pod.limits.on(card.index) - held;
-        let overshoot = accounting.books().accounts.on(card.index, |account| account.overshoot);
-        rooms.push(accounting.reserve(card, if away - overshoot <= most { away.min(most) } else { away })?);
+        let needed = if away - overshoot <= most { away.min(most) } else { away };
+        rooms.push(accounting.reserve(card, needed + extra(card))?);
         with_stacks.push(stacks);
     }
     if accounting.is_parked() {
@@ -58,5 +83,5 @@ fn bring_back(accounting: &Accounting) -> Result {
     // A wake counts as activity even when a query caused it, or a poll would have it parked in a loop.
     drop(gate::try_enter(Lane::Work));
     accounting.seat.set_last_active(now());
-    Ok(())
+    Ok(rooms)
 }

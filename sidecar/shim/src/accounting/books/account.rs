@@ -29,6 +29,26 @@ pub struct Account {
     /// The most that was charged when a measurement was last due.
     pub high_water: Bytes,
     pub shrinkable: Bytes,
+    pub reports: Reports,
+}
+
+/// What the program was told is free. Reclaim often frees more than was asked for, and a program that
+/// measures its own use must not see more free after an allocation than before.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reports {
+    last: Option<Bytes>,
+    ceiling: Option<Bytes>,
+}
+
+impl Reports {
+    pub fn note_wait(&mut self, bytes: Bytes) {
+        self.ceiling = self.ceiling.or(self.last).map(|free| free - bytes);
+    }
+
+    /// What to report, when `free` is.
+    pub fn report(&mut self, free: Bytes) -> Bytes {
+        *self.last.insert(self.ceiling.take().map_or(free, |ceiling| ceiling.min(free)))
+    }
 }
 
 /// The account just before NVML was asked.

@@ -50,8 +50,8 @@ pub struct Books {
     pub mapped: Mapped,
     pub arrays: FxHashMap<Handle, Array>,
     pub streams: FxHashMap<Stream, Context>,
-    /// How many graph captures are open, and whether there ever was one.
-    pub captures: u32,
+    /// The streams on which graph captures began that are still open, and whether there ever was one.
+    pub captures: Vec<(Stream, Context)>,
     pub has_captured: bool,
     /// The most that launching each graph with allocation nodes can take, by device.
     pub graphs: FxHashMap<Handle, Vec<(Device, Bytes)>>,
@@ -174,10 +174,18 @@ impl Books {
             account.remove(Kind::Allocated, arrays);
             account.remove(Kind::Context, ended.bytes);
         });
+        self.captures.retain(|(_, owner)| *owner != context);
         self.forget_unlisted_streams();
         if self.contexts.is_empty() {
             self.exported.clear();
             self.imported.clear();
+        }
+    }
+
+    /// Several threads' own streams go by one name, so only one capture is taken off.
+    pub fn end_capture(&mut self, stream: Stream) {
+        if let Some(at) = self.captures.iter().position(|(origin, _)| *origin == stream) {
+            self.captures.swap_remove(at);
         }
     }
 

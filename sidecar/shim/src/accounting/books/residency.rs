@@ -21,6 +21,8 @@ pub enum Place {
     Parking,
     Parked,
     Waking,
+    /// The driver failed in the middle of a checkpoint. It keeps the memory, and would block every call.
+    Lost,
 }
 
 /// A context's stacks, which were given back.
@@ -40,6 +42,7 @@ pub enum Event {
     Unshrank(Context),
     ParkBegan,
     ParkFailed,
+    Broke,
     ParkEnded(Duration),
     WakeBegan(Duration),
     WakeFailed,
@@ -53,6 +56,7 @@ impl Event {
             Self::Shrank(_) | Self::Unshrank(_) => (Place::Card, Place::Card),
             Self::ParkBegan => (Place::Card, Place::Parking),
             Self::ParkFailed => (Place::Parking, Place::Card),
+            Self::Broke => (Place::Parking, Place::Lost),
             Self::ParkEnded(_) => (Place::Parking, Place::Parked),
             Self::WakeBegan(_) => (Place::Parked, Place::Waking),
             Self::WakeFailed => (Place::Waking, Place::Parked),
@@ -87,7 +91,7 @@ impl Residency {
                 self.restless = self.restless.saturating_add(1)
             }
             Event::WakeBegan(_) => self.restless = 0,
-            Event::ParkBegan | Event::ParkFailed | Event::WakeFailed | Event::WakeEnded => {}
+            Event::ParkBegan | Event::ParkFailed | Event::Broke | Event::WakeFailed | Event::WakeEnded => {}
         }
         true
     }
@@ -104,7 +108,7 @@ impl Residency {
     #[inline(always)]
     pub fn is_on_card(&self) -> bool {
         match self.place {
-            Place::Card | Place::Parking => true,
+            Place::Card | Place::Parking | Place::Lost => true,
             Place::Parked | Place::Waking => false,
         }
     }
@@ -121,7 +125,7 @@ impl Residency {
     pub fn state(&self, contexts: usize) -> State {
         match self.place {
             Place::Card if contexts > 0 && self.shrunk.len() == contexts => State::Shrunk,
-            Place::Card => State::Running,
+            Place::Card | Place::Lost => State::Running,
             Place::Parking => State::Parking,
             Place::Parked => State::Parked,
             Place::Waking => State::Waking,
@@ -133,7 +137,66 @@ impl Residency {
         match self.place {
             Place::Card if self.shrunk.is_empty() => &[],
             Place::Card => Lane::NEEDING_STACKS,
-            Place::Parking | Place::Parked | Place::Waking => Lane::ALL,
+            Place::Parking | Place::Parked | Place::Waking | Place::Lost => Lane::ALL,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn any_event() -> impl Strategy<Value = Event> {
+        let stacks = |context| Stacks {
+            context: Context(context),
+            card: 0,
+            limit: Bytes::new(1),
+            bytes: Bytes::new(1),
+        };
+        let at = Duration::from_secs(1);
+        let mut events =
+            vec![Event::ParkBegan, Event::ParkFailed, Event::ParkEnded(at), Event::WakeBegan(at)];
+        events.extend([Event::WakeFailed, Event::WakeEnded, Event::Broke]);
+        events.extend(
+            (0..2).flat_map(|context| [Event::Shrank(stacks(context)), Event::Unshrank(Context(context))]),
+        );
+        prop::sample::select(events)
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        /// The model is the driver: whether it has locked the process, has its memory, and has each stack.
+        #[test]
+        fn no_call_passes_that_would_block_or_crash_and_all_on_the_card_is_charged(
+            events in prop::collection::vec(any_event(), 0..200),
+        ) {
+            let (mut residency, mut locked, mut on_card, mut stacks) = (Residency::default(), false, true, [true; 2]);
+            for event in events {
+                let before = residency.clone();
+                if !residency.apply(event) {
+                    prop_assert_eq!(&residency, &before);
+                    continue;
+                }
+                match event {
+                    Event::Shrank(Stacks { context, .. }) | Event::Unshrank(context) => {
+                        prop_assert!(!locked);
+                        stacks[context.0] = matches!(event, Event::Unshrank(_));
+                    }
+                    Event::ParkBegan => prop_assert!(!std::mem::replace(&mut locked, true)),
+                    Event::ParkEnded(_) => prop_assert!(locked && std::mem::take(&mut on_card)),
+                    Event::ParkFailed => locked = false,
+                    Event::WakeEnded => (locked, on_card) = (false, true),
+                    Event::WakeBegan(_) | Event::WakeFailed | Event::Broke => prop_assert!(locked),
+                }
+                let needs_closing = |lane| locked || (Lane::NEEDING_STACKS.contains(lane) && stacks != [true; 2]);
+                prop_assert!(Lane::ALL.iter().all(|lane| residency.closed_lanes().contains(lane) == needs_closing(lane)));
+                prop_assert_eq!(residency.is_on_card(), on_card);
+                prop_assert_eq!(residency.state(2) == State::Shrunk, !locked && stacks == [false; 2]);
+            }
         }
     }
 }

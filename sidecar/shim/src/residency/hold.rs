@@ -1,0 +1,45 @@
+//! Holding launches back while a framework frees its cache.
+//!
+//! Freeing waits for the card, with the allocator's lock held. If a kernel is waiting for a later launch,
+//! that never ends. So the cache is emptied only once all queued work has finished, and before more begins.
+
+use std::time::Duration;
+
+use super::quiet::has_queued_work;
+use crate::accounting::Accounting;
+use crate::driver::table::Lane;
+use crate::gate::{self, Reason};
+use crate::os::heap::Rest;
+use crate::os::{self, duty};
+
+/// How long launches wait for the freeing. It takes milliseconds, unless it needs a lock that a held thread has.
+const FREEING_TIME: Duration = Duration::from_millis(500);
+
+static HOLD: Rest = Rest::new();
+
+/// Runs `work` with launches held, if queued work ends within `patience`.
+pub fn once_drained<T>(accounting: &Accounting, patience: Duration, work: impl FnOnce() -> T) -> Option<T> {
+    HOLD.begin(patience + FREEING_TIME);
+    gate::close(Reason::Sweep, &[Lane::Launch]);
+    let is_drained = || !gate::anyone_inside(&[Lane::Launch]) && !has_queued_work(accounting, |_| true);
+    let drained = duty::unless_exiting(|| os::within(patience, is_drained)) == Some(true);
+    HOLD.begin(FREEING_TIME);
+    let result = (drained && Lane::Launch.is_closed_for(Reason::Sweep)).then(work);
+    gate::open(Reason::Sweep);
+    result
+}
+
+/// Whether the calling thread must wait before it goes into `lane`.
+pub fn applies_to(lane: Lane) -> bool {
+    lane.is_closed_for(Reason::Sweep) && !gate::on_our_thread()
+}
+
+/// Waits for the hold to end, and ends it at its deadline.
+pub fn sit_out(lane: Lane) {
+    while applies_to(lane) {
+        if HOLD.is_over() {
+            return gate::open(Reason::Sweep);
+        }
+        std::thread::sleep(Duration::from_micros(200));
+    }
+}

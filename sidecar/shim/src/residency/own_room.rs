@@ -1,0 +1,72 @@
+//! What a process does by itself for an allocation that does not fit: it empties its own caches first, and
+//! leaves the card while it waits if its context is in another waiter's way.
+
+use std::time::Duration;
+
+use gpuslice_api::{Bytes, Reclaim};
+use gpuslice_ledger::{Outcome, Step};
+
+use super::{park, quiet, sweep, wake};
+use crate::accounting::{Accounting, Asker, Card, Reservation};
+use crate::driver::status::Result;
+use crate::os::caller::Caller;
+use crate::{gate, os};
+
+/// How long a waiter that is told to leave the card tries to find its process still.
+const STILLNESS: Duration = Duration::from_millis(200);
+
+/// Reserves room for the program's data. The caller is inside the gate, and holds no lock of ours.
+/// `retried` says that PyTorch's caching allocator makes this kind of call again after a refusal.
+#[inline]
+pub fn reserve<'a>(
+    accounting: &'static Accounting,
+    card: &'a Card,
+    bytes: Bytes,
+    retried: bool,
+) -> Result<Reservation<'a>> {
+    accounting.try_reserve(card, bytes).map_or_else(|| make_room(accounting, card, bytes, retried), Ok)
+}
+
+#[cold]
+fn make_room<'a>(
+    accounting: &'static Accounting,
+    card: &'a Card,
+    bytes: Bytes,
+    retried: bool,
+) -> Result<Reservation<'a>> {
+    if let Some(reservation) = accounting.try_afresh(card, bytes) {
+        return Ok(reservation);
+    }
+    let caller = Caller::of_this_call();
+    let has_data = accounting.books().accounts.on(card.index, |account| account.has_data());
+    let is_programs = !gate::on_our_thread();
+    let may_have_cache = has_data
+        && is_programs
+        && !accounting.books().has_captured
+        && accounting.pod.ledger.pacing().reclaim >= Reclaim::Caches;
+    // PyTorch's allocator has its lock held, so only a refusal can make it empty its cache.
+    if may_have_cache && caller != Caller::PyTorch && bytes <= accounting.pod.limits.on(card.index) {
+        sweep::empty_own_caches(accounting);
+    }
+    let retries = retried && caller == Caller::PyTorch;
+    let asker = Asker {
+        retries,
+        refuse_early: retries
+            && may_have_cache
+            && !Asker::is_retrying(bytes)
+            && sweep::pytorch_would_retry(accounting),
+        backs_off: caller == Caller::BacksOff,
+        can_park: is_programs,
+    };
+    accounting.wait_for_room(card, bytes, asker)?.map_or_else(|| step_aside(accounting, card, bytes), Ok)
+}
+
+/// Parks the process, and waits for room for its return and for `bytes` together.
+fn step_aside<'a>(accounting: &'a Accounting, card: &'a Card, bytes: Bytes) -> Result<Reservation<'a>> {
+    let (absence, before) = (gate::step_out(), accounting.charged());
+    os::within(STILLNESS, || park::if_idle(accounting, || true) != Outcome::Busy);
+    accounting.pod.ledger.count_reclaim(Step::Park, before - accounting.charged());
+    let _keeper = quiet::keep();
+    drop(absence);
+    gate::as_keeper(|| wake::bring_back_with(accounting, card, bytes))
+}
