@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Callable, Optional
 
 from gpuslice._executor import kernels
@@ -154,13 +155,13 @@ class Builder:
         self.rows[table] = row
         return self._emit(look_up, (table, self._row), self._value(row.shape, row.dtype, row.device))
 
-    def mask(self, axes: Axes, device: Any, of_padding: bool = True) -> Value:
-        """True for the padding of these axes, or for the rest. Other axes have a size of 1."""
-        if (axes, device, of_padding) not in self._masks:
+    def mask(self, axes: Axes, device: Any, dtype: Any = torch.bool) -> Value:
+        """True, or minus infinity, for the padding of these axes. Other axes have a size of 1."""
+        if (axes, device, dtype) not in self._masks:
             shape = [axis[0] * self.length * axis[1] if axis else 1 for axis in axes]
-            real = torch.full(shape, not of_padding, dtype=torch.bool, device=device)
-            self._masks[axes, device, of_padding] = self._table(real, axes, of_padding)
-        return self._masks[axes, device, of_padding]
+            real = torch.zeros(shape, dtype=dtype, device=device)
+            self._masks[axes, device, dtype] = self._table(real, axes, dtype == torch.bool or -math.inf)
+        return self._masks[axes, device, dtype]
 
     def filled(self, value: Value, axes: Axes, along: Any, filling: Any) -> Value:
         """The padded value, with `filling` in the padding of the axes `along`."""

@@ -216,7 +216,7 @@ def _attention(builder: Builder, step: Step, named: dict[str, Any]) -> None:
                 replaced["attn_mask"], builder.mask(key_axes, key.device), nothing
             )
     elif keys[2] and not named["is_causal"]:
-        replaced["attn_mask"] = builder.mask(key_axes, key.device, of_padding=False)
+        replaced["attn_mask"] = builder.mask(key_axes, key.device, query.dtype)
     builder.finish(step, [queries], **replaced)
 
 
