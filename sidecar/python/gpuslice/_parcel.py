@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 from collections.abc import Sequence
 from typing import Any
@@ -16,6 +17,8 @@ from gpuslice._tensors import to_array
 
 # Past either of these, the description too goes in the segment, after the elements.
 _LONGEST_STRUCTURE, _MOST_LEAVES = 16 << 10, 256
+
+_tail_of_one = functools.lru_cache(maxsize=1024)(_layout.encode)
 
 
 def fits_a_frame(flat: Flat) -> bool:
@@ -34,9 +37,11 @@ class Parcel:
     ) -> Parcel:
         """`what` names it in an error. With `whole`, it is a model's weights, and has no limit."""
         structure, leaves = flat.structure, flat.leaves
-        placement = Placement(leaves)
+        placement = _layout.place(leaves)
         _layout.check_size(0 if whole else placement.size, what)
         arrays = list(map(to_array, flat.values, leaves))
+        if not structure and len(leaves) == 1:
+            return cls(_tail_of_one(leaves, header, masked, whole), placement, arrays)
         if not fits_a_frame(flat) and not any(leaf.name for leaf in leaves):
             described = pickle.dumps((structure, [tuple(leaf) for leaf in leaves]), 4)
             last = Leaf("pickle", "uint8", 1, (len(described),))

@@ -16,7 +16,8 @@ class Turns:
     """Any number of threads that want the same may be in at once. A thread that is in may enter again."""
 
     def __init__(self) -> None:
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
         self.wanted: Hashable = None
         self._inside: dict[int, int] = {}
         self._waiting: collections.Counter[Hashable] = collections.Counter()
@@ -26,7 +27,7 @@ class Turns:
     def enter(self, wanted: Hashable, begin: Callable[[], None] | None = None, wait: bool = True) -> bool:
         """`begin` is called if what is wanted differs from the turn before. Returns whether it entered."""
         me = threading.get_ident()
-        with self._changed:
+        with self._lock:
             if self._inside and me not in self._inside and (self._waiting or wanted != self.wanted):
                 if not wait and wanted != self.wanted:
                     return False
@@ -53,7 +54,7 @@ class Turns:
 
     def leave(self) -> None:
         me = threading.get_ident()
-        with self._changed:
+        with self._lock:
             self._inside[me] -= 1
             if not self._inside[me]:
                 del self._inside[me]
@@ -62,7 +63,7 @@ class Turns:
 
     def forget(self) -> None:
         """Something has changed behind the turns' back, so the next one begins anew."""
-        with self._changed:
+        with self._lock:
             self._is_stale = True
 
     def is_inside(self) -> bool:
