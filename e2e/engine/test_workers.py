@@ -1,5 +1,6 @@
 """One model, from every kind of worker."""
 
+import json
 import multiprocessing
 import os
 import subprocess
@@ -11,6 +12,7 @@ import gpuslice
 import numpy as np
 import pytest
 import torch
+from kit.manual import examples
 from nets import Apply, mlp
 from tools import assert_close, entry
 
@@ -64,6 +66,12 @@ def test_dask_workers_can_call_it():
 def test_classes_of_main_work_from_spawned_workers():
     done = subprocess.run([sys.executable, PROGRAMS / "spawning.py"], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "the same answers\n"), done.stderr
+
+
+def test_the_manuals_example_runs(tmp_path):
+    (tmp_path / "program.py").write_text(examples("engine.md", "python")[0])
+    actions = json.loads(subprocess.check_output([sys.executable, "program.py"], cwd=tmp_path))
+    assert len(actions) == 100 and set(actions) <= set(range(8))
 
 
 def test_a_module_that_has_changed_on_disk_is_not_taken_for_the_old_one(tmp_path):
