@@ -45,6 +45,17 @@ def test_a_squeeze_gives_one_row_the_shape_that_it_always_had():
     assert_same_answers(gpuslice.share(local), local, rows(6, (2, 8)) + rows(6, (1, 8)))
 
 
+def test_a_model_that_resizes_images_is_batched_beside_pytorchs_own_decompositions():
+    def resize(self, x):
+        import torch._decomp  # noqa: F401
+
+        return nn.functional.interpolate(x, scale_factor=2)
+
+    shared = gpuslice.share(Apply(resize), name="resizing")
+    assert_same_answers(shared, Apply(resize), rows(shape=(1, 2, 3, 3)))
+    assert was_batched("resizing")
+
+
 MIXERS = {
     "sequence-first": lambda: Apply(lambda self, x: self.lstm(x)[0], lstm=nn.LSTM(8, 6)),
     "centring": lambda: Apply(lambda self, x: x - x.mean(0)),

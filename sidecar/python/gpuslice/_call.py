@@ -13,6 +13,7 @@ from gpuslice import _callbacks, _draws, _layout, _scope
 from gpuslice._errors import InvalidCall
 from gpuslice._exchange import LEAF, OBJECT, Outcome, Received, Sent, argument_with
 from gpuslice._layout import Leaf, Placement
+from gpuslice._operators import operators_of
 from gpuslice._ownership import is_own_class
 from gpuslice._parcel import Parcel
 from gpuslice._raised import Raised
@@ -30,6 +31,7 @@ LOADS = ("?load", "?!assign")
 CLASS, REMOTE = "class", "remote"
 
 _SCOPE = _scope.of_this_process
+_UNPICKLABLE = (pickle.PickleError, TypeError, AttributeError, RuntimeError, ValueError)
 _has_warned = False
 
 
@@ -98,7 +100,7 @@ class Call:
         flattener = Flattener(_SCOPE, refer)
         try:
             flat = flattener.flatten((args, kwargs, hooks))
-        except (pickle.PickleError, TypeError, AttributeError, RuntimeError, ValueError) as error:
+        except _UNPICKLABLE as error:
             stuck = list(_callbacks.unpicklable((*args, *kwargs.values())))
             if is_kept or not stuck:
                 where = argument_with(stuck[0], args, kwargs) if stuck else "an argument"
@@ -133,7 +135,8 @@ class Call:
             for name, each in (*enumerate(naming[0], 1), *naming[1].items())
             if each is value
         )
-        return REMOTE, number, next(named, f"a {type(value).__name__} in the arguments")
+        name = next(named, f"a {type(value).__name__} in the arguments")
+        return REMOTE, number, name, operators_of(type(value))
 
     def _on_card(self, values: Sequence[Any], leaves: Sequence[Leaf]) -> tuple[int, ...]:
         global _has_warned
@@ -196,7 +199,12 @@ class Call:
             _draws.take_back(draws)
             outcome = Outcome(function(*received.args, **received.kwargs), None, *received.changes())
             refer = lambda value: received.refer(value) or self._refer(value)  # noqa: E731
-            return Parcel.of(Flattener(_SCOPE, refer).flatten(outcome), "a callback's results")
+            try:
+                flat = Flattener(_SCOPE, refer).flatten(outcome)
+            except _UNPICKLABLE:
+                self._remote += _callbacks.unpicklable([outcome.value])
+                flat = Flattener(_SCOPE, refer).flatten(outcome)
+            return Parcel.of(flat, "a callback's results")
         except Exception as error:
             self._errors.append(error)
             raised = Raised.of(error, "It was raised in a callback.", _SCOPE, len(self._errors) - 1)

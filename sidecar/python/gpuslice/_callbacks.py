@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import functools
+import io
 import itertools
+import logging
 import threading
 import types
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 from gpuslice import _pickling, _scope
-from gpuslice._kinds import is_constant, per_class
+from gpuslice._kinds import CACHED, is_constant, per_class
 from gpuslice._ownership import is_own, is_own_class
 from gpuslice._tensors import is_module, is_tensor
 
@@ -49,7 +50,10 @@ def _calls_back(cls: type) -> bool:
         return False
     is_streamer = hasattr(cls, "put") and hasattr(cls, "end")
     is_callable = any("__call__" in vars(each) and is_own_class(each) for each in cls.__mro__)
-    return is_streamer or is_callable or cls is type(functools.cache(len))
+    # A copy of a file or of a native iterator could not bring the original to where it got.
+    is_iterator = hasattr(cls, "__next__") and not is_own_class(cls) and cls not in (io.BytesIO, io.StringIO)
+    is_outlet = issubclass(cls, (logging.Logger, logging.LoggerAdapter))
+    return is_streamer or is_callable or is_iterator or is_outlet or cls is CACHED
 
 
 def unpicklable(values: Iterable[Any]) -> Iterator[Any]:
@@ -70,7 +74,8 @@ def attribute(owner: Any, name: str) -> Any:
 
 def class_of(value: Any) -> type | None:
     """So that the model can test an object's class. A function would be taken apart if it passed for one."""
-    return None if type(value).__module__ == "builtins" else type(value)
+    is_nameless = type(value).__module__ == "builtins" and type(value) not in (list, dict, set, bytearray)
+    return None if is_nameless else type(value)
 
 
 def iterate(value: Any) -> Stays:
@@ -79,6 +84,13 @@ def iterate(value: Any) -> Stays:
 
 def advance(iterator: Any) -> list[Any]:
     return list(itertools.islice(iterator, 1))
+
+
+def log(fields: dict[str, Any]) -> None:
+    record = logging.makeLogRecord(fields)
+    logger = logging.getLogger(record.name)
+    if logger.isEnabledFor(record.levelno):
+        logger.handle(record)
 
 
 def definition(key: str) -> bytes:

@@ -23,7 +23,7 @@ def _changing(base: Any, name: str) -> Any:
         place = vars(self).get("_gpuslice")
         if place is None:
             return getattr(base, name)(self, *args, **kwargs)
-        handle, number = place
+        handle, number, _ = place
         args = tuple(list(each) if hasattr(each, "__next__") else each for each in args)
         with contextlib.suppress(Gone):
             result, items = handle.operate(number, "?!change", name, *args, **kwargs)
@@ -49,8 +49,8 @@ def _bound(base: Any) -> type:
         return base(self.items() if isinstance(self, dict) else self)
 
     def refer(self: Any, handle: Handle, is_kept: bool) -> Any:
-        mine, number = self._gpuslice
-        return (PART, number, "", as_plain(self)) if mine.key == handle.key else None
+        mine, number, name = self._gpuslice
+        return (PART, number, name, as_plain(self)) if mine.key == handle.key else None
 
     methods = {name: _changing(base, name) for name in _CHANGING if hasattr(base, name)}
     methods.update(
@@ -65,8 +65,8 @@ def _bound(base: Any) -> type:
 BOUND = {base: _bound(base) for base in (list, dict, set, collections.OrderedDict)}
 
 
-def bind(handle: Handle, number: int, items: Any) -> Any:
+def bind(handle: Handle, number: int, items: Any, name: str = "") -> Any:
     made = BOUND[type(items)]()
     _fill(made, type(items), items)
-    made._gpuslice = handle, number
+    made._gpuslice = handle, number, name
     return made

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuslice._errors import InvalidCall
+from gpuslice._hidden import fingerprint
 from gpuslice._layout import Array, Leaf
 from gpuslice._objects import Change, Graph, Node
 from gpuslice._patches import Patch
@@ -158,6 +159,14 @@ class Received:
         if not is_watched:
             return value
         self._graph = Graph(value, code=False, skipped=skipped)
+        # Only its own pickle shows what is in an object with a native part, such as an image.
+        self._sealed = {
+            node.parent
+            for node in self._graph.opaque
+            if node.fingerprint is None and node.parent and hasattr(node.parent.value, "__setstate__")
+        }
+        for node in self._sealed:
+            node.fingerprint = fingerprint(node.value)
         self._filled = filler.memo.copy()
         self._places = {
             id(each): place for place, each in self._filled.items() if id(each) in self._graph.nodes
@@ -181,7 +190,7 @@ class Received:
         return patches, rewritten
 
     def _patches(self, graph: Graph) -> list[Patch]:
-        changes = graph.changes(graph.opaque)
+        changes = graph.changes((*graph.opaque, *self._sealed))
         changes.update(
             {node: Change(hidden=True) for node, was in self._versions if _version(node.value) != was}
         )
@@ -199,7 +208,7 @@ class Received:
         try:
             if change.hidden and is_tensor(node.value):
                 raise TypeError("it is not a dense tensor")
-            return change.patch(node.value)
+            return (Change(hidden=True) if node in self._sealed else change).patch(node.value)
         except Exception as error:
             raise self.cannot_write_back(node.value, error) from None
 

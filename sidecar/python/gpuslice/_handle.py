@@ -9,7 +9,7 @@ from typing import Any, Callable, ClassVar
 
 from gpuslice._call import Call
 from gpuslice._channel import perform, perform_async
-from gpuslice._errors import Error, UnknownModel
+from gpuslice._errors import Error, Gone, UnknownModel
 from gpuslice._hold import Hold
 
 # In a reference: an object of the model's, by its number, and what to use if the model no longer has it.
@@ -23,7 +23,7 @@ def checked_timeout(seconds: float | None) -> float | None:
 
 
 class Handle:
-    __slots__ = ("_hold", "hooks", "key", "methods", "tensors", "timeout")
+    __slots__ = ("_hold", "hooks", "key", "methods", "objects", "tensors", "timeout", "trainable")
 
     # For each word that the executor refers to a part with, what makes its proxy.
     makers: ClassVar[dict[str, Callable[..., Any]]] = {}
@@ -36,6 +36,9 @@ class Handle:
         self.hooks: dict[int, tuple[Any, ...]] = collections.OrderedDict()
         # One proxy for each, so that tied weights are seen to be one.
         self.tensors: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self.objects: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        # What this process has set `requires_grad` of a tensor to. It means nothing in the engine.
+        self.trainable: dict[int, bool] = {}
 
     def hold(self) -> Hold:
         if self._hold is None:
@@ -71,6 +74,12 @@ class Handle:
 
     def operate(self, number: int, operation: str, /, *args: Any, **kwargs: Any) -> Any:
         return self.call(number, operation, args, kwargs)
+
+    def refresh_parameters(self) -> None:
+        """The copies that this process still has. Fetching one again fills it."""
+        for number in list(self.tensors):
+            with contextlib.suppress(Gone):
+                self.operate(number, "?fetch")
 
     def refer(self, value: Any, is_kept: bool) -> Any:
         return value._gpuslice_refer(self, is_kept) if hasattr(type(value), "_gpuslice_refer") else None

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import array
 import copy
+import io
 import pickle
 import random
 import types
@@ -27,9 +28,10 @@ def hidden_state(value: Any) -> Any:
         return value.getstate()
     if hasattr(value, "get_state") and hasattr(value, "set_state"):
         return value.get_state()
-    if not hasattr(value, "__setstate__"):
+    state = (*value.__reduce_ex__(4), None)[2] if hasattr(value, "__setstate__") else None
+    if state is None:
         raise TypeError(f"the state of a {type(value).__name__} cannot be set")
-    return value.__reduce_ex__(4)[2]
+    return state
 
 
 def set_hidden_state(value: Any, state: Any) -> None:
@@ -55,7 +57,7 @@ def fingerprint(value: Any) -> tuple[int, object] | None:
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
         if not value.flags.writeable and not isinstance(value.base, np.ndarray):
             return 0, None
-        return value.nbytes, (value.shape, zlib.crc32(np.ravel(value, "K").view(np.uint8).data))
+        return value.nbytes, (value.shape, zlib.crc32(np.asarray(value).ravel("K").view(np.uint8).data))
     if home == "itertools" or type(value) is types.GeneratorType:
         # A count shows where it is. Nothing shows whether the others have moved on.
         return 0, repr(value) if name == "count" else object()
@@ -66,10 +68,26 @@ def fingerprint(value: Any) -> tuple[int, object] | None:
         return 0, [id(each) if is_tensor(each) else repr(each) for each in script_attributes(value)]
     try:
         is_torch_generator = type(value) is getattr(loaded_torch(), "Generator", None)
-        data = value.get_state().numpy().tobytes() if is_torch_generator else pickle.dumps(value, 4)
+        data = value.get_state().numpy().tobytes() if is_torch_generator else _pickled(value)
     except Exception:
         return None
     return len(data), zlib.crc32(data)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        """The user's code cannot be found by its name here, and this pickle is never read."""
+        is_code = isinstance(value, (type, types.FunctionType)) and value is not int
+        return (int, (id(value),)) if is_code else NotImplemented
+
+
+def _pickled(value: Any) -> bytes:
+    try:
+        return pickle.dumps(value, 4)
+    except (pickle.PicklingError, AttributeError):
+        file = io.BytesIO()
+        _Pickler(file, 4).dump(value)
+        return file.getvalue()
 
 
 def script_attributes(script: Any) -> list[Any]:

@@ -19,8 +19,9 @@ VALUES = (type(None), bool, int, float, complex, str, bytes, range, type(Ellipsi
 _CONSTANTS = (
     *VALUES,
     *(slice, enum.Enum, re.Pattern, np.generic, np.dtype, np.ufunc, logging.Logger, weakref.ref),
+    *(weakref.ProxyType, weakref.CallableProxyType),
     *(types.CodeType, types.GetSetDescriptorType, types.MemberDescriptorType, types.WrapperDescriptorType),
-    *(types.MethodDescriptorType, types.GenericAlias, type(functools.cache(len))),
+    *(types.MethodDescriptorType, types.GenericAlias),
 )
 _CONSTANT_HOMES = {"typing", "datetime", "decimal", "fractions", "pathlib", "_abc", "uuid", "torch._ops"}
 # Arrays of JAX cannot be written.
@@ -31,6 +32,7 @@ _CONSTANT_NAMES = {
     *("os._Environ", "gpuslice._scope.Scope", "numpy._ArrayFunctionDispatcher", "torch._C.ScriptMethod"),
     *("torch.ScriptMethod", "_contextvars.ContextVar"),
 }
+CACHED = type(functools.cache(len))
 CONTAINERS = (dict, list, set, collections.deque)
 _WITH_ONLY_ATTRIBUTES = (
     object,

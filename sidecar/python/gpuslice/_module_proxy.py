@@ -46,6 +46,11 @@ class ModuleProxy(Model, torch.nn.Module):  # type: ignore[misc, name-defined]
 
     compile = Model._nothing_to_do
 
+    def requires_grad_(self, requires_grad: bool = True) -> Model:
+        handle, number, _ = self._gpuslice
+        handle.trainable.update({each: requires_grad for _, each in handle.operate(number, "?parameters")})
+        return self
+
     def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
         handle, number, _ = self._gpuslice
         found = handle.operate(number, "?weights", prefix, keep_vars)

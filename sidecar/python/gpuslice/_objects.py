@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from gpuslice._hidden import fingerprint, hidden_state, script_attributes
-from gpuslice._kinds import BOOKS, CONTAINERS, PARTS, VALUES, is_constant, is_opaque, slot_names
+from gpuslice._kinds import BOOKS, CACHED, CONTAINERS, PARTS, VALUES, is_constant, is_opaque, slot_names
 from gpuslice._ownership import is_own, is_own_class, is_own_module
 from gpuslice._patches import Patch
 from gpuslice._scope import SCOPE
@@ -136,6 +136,8 @@ class Graph:
         self.tensors: list[Node] = []
         self.opaque: list[Node] = []
         self.native_functions: list[Any] = []
+        # The user's cached functions.
+        self.caches: list[Any] = []
         seen = {id(value): value for value in skipped}
         queue: collections.deque[tuple[Any, Node | None, str | None]] = collections.deque(
             [(root, None, None)]
@@ -154,6 +156,11 @@ class Graph:
     def _visit(self, value: Any, parent: Node | None, key: str | None) -> Iterator[tuple[Any, Any, Any]]:
         cls = type(value)
         if is_constant(cls) or (issubclass(cls, (type, types.ModuleType)) and not self._is_followed(value)):
+            return
+        if cls is CACHED:
+            if self._code and is_own(getattr(value, "__module__", "")):
+                self.caches.append(value)
+                yield value.__wrapped__, parent, key
             return
         if cls is types.BuiltinMethodType:
             self.native_functions.append(value)

@@ -13,7 +13,7 @@ import types
 from collections.abc import Iterator
 from typing import Any
 
-from gpuslice import _cloudpickle, _reducers, _scope
+from gpuslice import _classes, _cloudpickle, _held, _reducers, _scope
 from gpuslice._ownership import MAIN, is_own, is_own_class, is_own_module
 from gpuslice._reducers import Made, Reduced
 from gpuslice._scope import SCOPE, Scope
@@ -76,9 +76,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc, name-defined]
         """The scope replaces cloudpickle's table of classes, whose random keys differ between workers."""
         if reduced is NotImplemented or len(reduced) == 2:
             return reduced
-        make, (*arguments, _tracking, extra), state, _, _, fill = reduced
+        make, (*arguments, _tracking, extra), state, *_ = reduced
+        members = _classes.reduce(cls, arguments, state[0])
         made = self.scope, self.scope.key_of(cls), make, (*arguments, None, extra)
-        return _scope.make_class, made, (self.scope, fill, state), None, None, _scope.fill_class
+        return _scope.make_class, made, (self.scope, (state, members)), None, None, _scope.fill_class
 
     def _function(self, function: types.FunctionType, reduced: Reduced) -> Reduced:
         make, (code, namespace, name, defaults, _), (attributes, slots), *rest = reduced
@@ -105,19 +106,35 @@ class SnapshotPickler(Pickler):
         self._imported = imported
         self.globals: dict[tuple[str, str], Any] = {}
         self.packages: set[Any] = set()
+        self._lists_subclasses = False
 
     def reducer_override(self, value: Any) -> Any:
+        reduced = _held.reduce(value, self.scope)
+        if reduced:
+            return reduced
         if isinstance(value, types.ModuleType) and is_own_module(value):
             return self._module(value, None).reduced
         if isinstance(value, (type, types.FunctionType, types.ModuleType)):
             self.packages.add(value)
-        return _reducers.reduce_lock(value) or super().reducer_override(value)
+        reduced = _reducers.reduce_singleton(value, self._can_pickle)
+        return reduced if reduced and self.by_value(value) else super().reducer_override(value)
+
+    def _can_pickle(self, value: Any) -> bool:
+        return can_pickle(value, self.scope, is_held=True)
+
+    def subclasses(self) -> list[type]:
+        """The user's classes that the code so far can find with `__subclasses__`, and that it has not met."""
+        met = [each for each in self.packages if isinstance(each, type) and is_own_class(each)]
+        known: list[list[type]] = [type.__subclasses__(cls) for cls in met]
+        found = [each for group in known for each in group if each not in self.packages]
+        return sorted(found, key=self.scope.name_of) if self._lists_subclasses else []
 
     def own_globals(self, function: types.FunctionType, slots: dict[str, Any]) -> Made | None:
         home, words = function.__globals__, _words(function.__code__)
         module = sys.modules.get(home.get("__name__", ""))
         if module is None or vars(module) is not home:
             return None
+        self._lists_subclasses |= "__subclasses__" in words
         names = _public(home) if words & _INDIRECT else slots["__globals__"]
         slots["__globals__"] = self._attributes(module, names, words, {module})
         imports = [other for other in _imports(function) if is_own_module(other)]
@@ -163,14 +180,16 @@ def loads(data: bytes, scope: Scope) -> Any:
     return Unpickler(io.BytesIO(data), scope).load()
 
 
-def can_pickle(value: Any, scope: Scope, with_locks: bool = False) -> bool:
+def can_pickle(value: Any, scope: Scope, is_held: bool = False) -> bool:
     """Whether its data can be. Code and tensors are not looked into."""
 
     class Trial(Pickler):
         def persistent_id(self, value: Any) -> Any:
             is_code = isinstance(value, (type, types.FunctionType, types.ModuleType))
-            is_lock = with_locks and _reducers.reduce_lock(value)
-            return 0 if is_code or is_lock or hasattr(type(value), "__dlpack__") else None
+            return 0 if is_code or type(value) is Scope or hasattr(type(value), "__dlpack__") else None
+
+        def reducer_override(self, value: Any) -> Any:
+            return (is_held and _held.reduce(value, scope)) or super().reducer_override(value)
 
     try:
         Trial(io.BytesIO(), scope).dump(value)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import functools
 import importlib
 import operator
@@ -10,7 +11,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from gpuslice import _containers, _scope
+from gpuslice import _containers, _operators, _scope
 from gpuslice._handle import PART, Handle, checked_timeout
 from gpuslice._tensors import import_torch, is_tensor, loaded_torch
 
@@ -58,6 +59,13 @@ def _forwarded(function: Any, operation: str = "?apply") -> Any:
 class Part(Method):
     """An object in a shared model. What is done to it is done in the engine."""
 
+    # The key of the original's class, if that is known.
+    _gpuslice_class = ""
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return _original(self._gpuslice_class) or type(self)
+
     def __getattr__(self, name: str) -> Any:
         if name.startswith(("__", "_gpuslice")):
             raise AttributeError(f"the proxy of a shared model has no attribute {name!r}")
@@ -103,13 +111,9 @@ class Part(Method):
 class Object(Part):
     """One that is no module, such as a configuration."""
 
-    def __init__(self, handle: Handle, number: int, key: str) -> None:
-        super().__init__(handle, number)
-        object.__setattr__(self, "_gpuslice_class", key)
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return _scope.of_this_process.find_class(self._gpuslice_class) or Object
+    @property
+    def __dict__(self) -> Any:  # type: ignore[override]
+        return _containers.bind(*self._gpuslice[:2], _operate(self, "?apply", vars), "__dict__")
 
     __repr__ = _forwarded(repr)
     __str__ = _forwarded(str)
@@ -122,6 +126,31 @@ class Object(Part):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return operator.getitem, ((_operate(self, "?copy"),), 0)
+
+
+class _UnlessOwn:
+    """What a module's proxy has under a name, by which another kind of model may mean something else."""
+
+    def __init__(self, usual: Any) -> None:
+        self._usual = usual
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, model: Any, owner: Any = None) -> Any:
+        if model is not None and not _is_of_module(model):
+            with contextlib.suppress(AttributeError):
+                return Part.__getattr__(model, self._name)
+        return self._usual.__get__(model, owner)
+
+
+def _is_of_module(model: Model) -> bool:
+    """The proxy of a declared model has to ask."""
+    known = vars(model)
+    if "_gpuslice_asked" not in known:
+        is_sure = model._gpuslice_class or not model._gpuslice_is_module
+        known["_gpuslice_asked"] = model._gpuslice_is_module if is_sure else _operate(model, "?is module")
+    return bool(known["_gpuslice_asked"])
 
 
 class Model(Part):
@@ -144,17 +173,18 @@ class Model(Part):
         return hash(_identity(self))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return proxy, (*self._gpuslice[:2], self._gpuslice_is_module)
+        return proxy, (*self._gpuslice[:2], self._gpuslice_is_module, self._gpuslice_class)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self(*args, **kwargs)
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        handle, number, _ = self._gpuslice
+        return handle.call(number, "forward", args, kwargs)
 
     def with_timeout(self, seconds: float | None) -> Model:
         """The same model, with calls that raise `Timeout` after this long."""
         handle, number, _ = self._gpuslice
         other = Handle(handle.key, checked_timeout(seconds), handle.hold())
-        other.hooks = handle.hooks
-        return proxy(other, number, self._gpuslice_is_module)
+        other.hooks, other.trainable = handle.hooks, handle.trainable
+        return proxy(other, number, self._gpuslice_is_module, self._gpuslice_class)
 
     def load_state_dict(self, weights: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
         """Changes the weights for all holders, between two batches. If it raises, nothing has changed."""
@@ -166,14 +196,18 @@ class Model(Part):
             (name, value.detach() if is_tensor(value) else value) for name, value in weights.items()
         )
         copy._metadata = getattr(weights, "_metadata", None)
-        return IncompatibleKeys(*_operate(self, "?!assign" if assign else "?load", copy, strict))
+        keys = IncompatibleKeys(*_operate(self, "?!assign" if assign else "?load", copy, strict))
+        self._gpuslice[0].refresh_parameters()
+        return keys
 
+    @_UnlessOwn
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Any]]:
         """Each is fetched when it is reached."""
         handle, number, _ = self._gpuslice
         for name, parameter in handle.operate(number, "?parameters", *args, **kwargs):
             yield name, handle.operate(parameter, "?fetch")
 
+    @_UnlessOwn
     def parameters(self, recurse: bool = True) -> Iterator[Any]:
         return (value for _, value in self.named_parameters(recurse=recurse))
 
@@ -208,6 +242,7 @@ class Model(Part):
     def double(self) -> Model:
         return self.to(import_torch().float64)
 
+    @_UnlessOwn  # type: ignore[prop-decorator]
     @property
     def device(self) -> Any:
         """Where inputs are best kept."""
@@ -216,7 +251,8 @@ class Model(Part):
     def _nothing_to_do(self, *args: Any, **kwargs: Any) -> Model:
         return self
 
-    cpu = cuda = requires_grad_ = share_memory = zero_grad = _nothing_to_do
+    cpu = cuda = share_memory = _nothing_to_do
+    requires_grad_, zero_grad = _UnlessOwn(_nothing_to_do), _UnlessOwn(_nothing_to_do)
 
 
 def _identity(model: Model) -> tuple[int | str, int]:
@@ -228,9 +264,41 @@ def _with_torch(name: str) -> Any:
     return importlib.import_module(f"gpuslice.{name}")
 
 
-def proxy(handle: Handle, number: int, may_be_module: bool) -> Model:
+def _original(key: str) -> Any:
+    """A function would be taken apart if its proxy passed for one."""
+    is_native = not key or key.startswith(("builtins:", "functools:"))
+    return None if is_native else _scope.of_this_process.loaded_class(key)
+
+
+class _Likeness(type):
+    """For `type(part) == nn.Linear`. The hash differs, so that no cache takes one class for the other."""
+
+    def __eq__(cls, other: object) -> bool:
+        return cls is other or (other is not None and other is _original(vars(cls)["_gpuslice_class"]))
+
+    __hash__ = type.__hash__
+
+
+@functools.lru_cache(maxsize=1024)
+def _like(base: type, key: str, operators: tuple[str, ...] = ()) -> Any:
+    def send(part: Part, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        handle, number, _ = part._gpuslice
+        return handle.operate(number, "?!apply", _operators.apply, name, *args, **kwargs)
+
+    attributes = {"_gpuslice_class": key, **_operators.methods(operators, send)}
+    if hasattr(_original(key), "__dataclass_fields__"):
+        attributes["__dataclass_fields__"] = _original(key).__dataclass_fields__
+    name = key.rstrip("'").rpartition(":")[2].rpartition(".")[2]
+    return _Likeness(name, (base,), attributes) if key else base
+
+
+def _object(handle: Handle, number: int, key: str, operators: tuple[str, ...]) -> Any:
+    return handle.objects.setdefault(number, _like(Object, key, operators)(handle, number))
+
+
+def proxy(handle: Handle, number: int, may_be_module: bool, key: str = "") -> Model:
     is_module = may_be_module and loaded_torch() is not None
-    made: Model = (_with_torch("_module_proxy").ModuleProxy if is_module else Model)(handle, number)
+    made: Model = _like(_with_torch("_module_proxy").ModuleProxy if is_module else Model, key)(handle, number)
     object.__setattr__(made, "_gpuslice_is_module", may_be_module)
     return made
 
@@ -247,5 +315,5 @@ def _read_only(handle: Handle, array: Any) -> Any:
 
 
 Handle.makers.update(
-    module=proxy, object=Object, container=_containers.bind, tensor=_tensor, array=_read_only
+    module=proxy, object=_object, container=_containers.bind, tensor=_tensor, array=_read_only
 )

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 import traceback
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gpuslice import _errors, _pickling
 from gpuslice._scope import Scope
@@ -44,10 +43,7 @@ class Raised(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException, context: str, scope: Scope, token: int | None = None) -> Raised:
-        keys = [
-            scope.key_of(each) if scope.knows(each) else f"{each.__module__}:{each.__qualname__}"
-            for each in type(error).__mro__
-        ]
+        keys = list(map(scope.name_of, type(error).__mro__))
         if type(error) in (_errors.Error, _errors.InvalidCall, _errors.Gone):
             return cls(keys[:1], str(error)[:LONGEST], b"", token)
         attributes = {
@@ -62,7 +58,7 @@ class Raised(NamedTuple):
         return cls(keys, explain(error, context), details, vars(error).get("_token", token))
 
     def rebuild(self, scope: Scope) -> Exception:
-        classes = [_loaded_class(key, scope) for key in self.classes]
+        classes = [scope.loaded_class(key) for key in self.classes]
         if not self.details:
             refusal: Exception = classes[0](self.message)
             return refusal
@@ -71,15 +67,3 @@ class Raised(NamedTuple):
         with contextlib.suppress(Exception):
             args, attributes = _pickling.loads(self.details, scope)
         return _errors.model_error(classes, self.message, args, {**attributes, "_token": self.token})
-
-
-def _loaded_class(key: str, scope: Scope) -> Any:
-    """Nobody can catch a class whose module has not been imported."""
-    return scope.find_class(key) if key in scope.classes else _in_module(*key.rstrip("'").split(":", 1))
-
-
-def _in_module(module: str, name: str) -> Any:
-    found = sys.modules.get(module)
-    for step in name.split("."):
-        found = getattr(found, step, None)
-    return found

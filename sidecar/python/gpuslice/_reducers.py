@@ -8,20 +8,14 @@ import inspect
 import io
 import random
 import sys
-import threading
 import types
 from typing import Any, Callable
 
+from gpuslice._kinds import CACHED
 from gpuslice._scope import look_up
 from gpuslice._tensors import best_device, import_torch, is_module, is_tensor, loaded_torch
 
 Reduced = tuple[Any, ...]
-
-_CACHED = type(functools.cache(len))
-_LOCKS: dict[type, Callable[[], object]] = {
-    type(threading.Lock()): threading.Lock,
-    type(threading.RLock()): threading.RLock,
-}
 
 
 class Made:
@@ -36,8 +30,10 @@ class Made:
 
 def reduce(value: Any, by_value: Callable[[Any], bool]) -> Reduced | None:
     kind = type(value)
-    if kind is _CACHED and by_value(value):
+    if kind is CACHED and by_value(value):
         return _cached_function, (value.__wrapped__, value.cache_parameters())
+    if kind.__name__ == "RandomState" and value is look_up("numpy.random.mtrand", "_rand"):
+        return look_up, ("numpy.random.mtrand", "_rand")
     if kind is functools.cached_property:
         return kind, (value.func,), {"attrname": value.attrname}
     if kind in (types.MethodType, types.BuiltinMethodType) or kind.__name__ == "cython_function_or_method":
@@ -58,15 +54,6 @@ def reduce(value: Any, by_value: Callable[[Any], bool]) -> Reduced | None:
     return _module(value) if is_module(value) else None
 
 
-def reduce_lock(value: Any) -> Reduced | None:
-    """A model's locks guard its own copy, so they start open."""
-    return (_lock, (type(value) is type(threading.RLock()),)) if type(value) in _LOCKS else None
-
-
-def _lock(is_reentrant: bool) -> object:
-    return threading.RLock() if is_reentrant else threading.Lock()
-
-
 def _generator(device: str, state: bytes) -> Any:
     torch = import_torch()
     return torch.Generator(device).set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
@@ -74,6 +61,29 @@ def _generator(device: str, state: bytes) -> Any:
 
 def _cached_function(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
+
+
+class Singleton:
+    """A cached function with no parameters, such as `get_settings`, with its result where it can be seen."""
+
+    def __init__(self, function: Any, results: list[Any]) -> None:
+        self.__wrapped__, self.results = function, results
+
+    def __call__(self) -> Any:
+        if not self.results:
+            self.results.append(self.__wrapped__())
+        return self.results[0]
+
+    def cache_clear(self) -> None:
+        self.results.clear()
+
+
+def reduce_singleton(value: Any, can_pickle: Callable[[Any], bool]) -> Reduced | None:
+    if type(value) is not CACHED or inspect.signature(value).parameters or value.cache_info().maxsize == 0:
+        return None
+    results = [value()] if value.cache_info().currsize else []
+    attributes = vars(Singleton(value.__wrapped__, list(filter(can_pickle, results))))
+    return _blank, (Singleton,), attributes
 
 
 def _drawing_function(method: Any) -> Reduced | None:

@@ -11,6 +11,7 @@ import types
 import weakref
 from typing import Any, Callable
 
+from gpuslice import _classes
 from gpuslice._errors import Error
 from gpuslice._ownership import MAIN
 
@@ -23,6 +24,9 @@ class Scope:
         self.imports = imports
         self.modules: dict[str, types.ModuleType] = {}
         self.classes: dict[str, type] = {}
+        # What the model refers to weakly, and the rest of its sharer's process may have kept alive.
+        self.kept: list[Any] = []
+        self._rebuilt: set[type] = set()
         self._unfilled: set[type] = set()
         self._keys: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
 
@@ -39,6 +43,20 @@ class Scope:
             self._keys[cls] = key
         return key
 
+    def name_of(self, cls: type) -> str:
+        """Its key if it has one, or else the name that it is imported by."""
+        return self.key_of(cls) if self.knows(cls) else f"{cls.__module__}:{cls.__qualname__}"
+
+    def loaded_class(self, key: str) -> Any:
+        """Nobody can catch, or test for, a class whose module has not been imported."""
+        if key in self.classes:
+            return self.classes[key]
+        module, _, name = key.rstrip("'").partition(":")
+        found = sys.modules.get(module)
+        for step in name.split("."):
+            found = getattr(found, step, None)
+        return found if isinstance(found, type) else None
+
     def find_class(self, key: str) -> type | None:
         if key in self.classes:
             return self.classes[key]
@@ -54,15 +72,16 @@ class Scope:
     def make_class(self, key: str, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
         cls = self.find_class(key)
         if cls is None:
-            cls = self.classes[key] = make(*arguments)
+            cls = self.classes[key] = _classes.empty(make, arguments, self._rebuilt)
+            self._rebuilt.add(cls)
             self._keys[cls] = key
             self._unfilled.add(cls)
         return cls
 
-    def fill_class(self, cls: type, fill: Callable[[type, Any], None], state: Any) -> None:
+    def fill_class(self, cls: type, state: Any) -> None:
         if cls in self._unfilled:
             self._unfilled.remove(cls)
-            fill(cls, state)
+            _classes.fill(cls, state)
 
     def module(self, name: str, identity: dict[str, Any]) -> types.ModuleType:
         if name not in self.modules:
@@ -82,8 +101,8 @@ def make_class(scope: Scope, key: str, make: Callable[..., type], arguments: tup
     return scope.make_class(key, make, arguments)
 
 
-def fill_class(cls: type, state: tuple[Scope, Callable[[type, Any], None], Any]) -> None:
-    state[0].fill_class(cls, *state[1:])
+def fill_class(cls: type, state: tuple[Scope, Any]) -> None:
+    state[0].fill_class(cls, state[1])
 
 
 def fill_module(module: types.ModuleType, attributes: dict[str, Any]) -> None:

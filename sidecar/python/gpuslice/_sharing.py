@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from typing import Any
 
-from gpuslice import _snapshot
+from gpuslice import _scope, _snapshot
 from gpuslice._connection import IS_EXECUTOR, Connection
 from gpuslice._handle import Handle, checked_timeout
 from gpuslice._hold import Hold, interpreter
@@ -61,7 +61,9 @@ def share(
     file, digest = _snapshot.take(model)
     with file:
         hold = Hold(connection, connection.ask(timeout, file, digest=digest, **request))
-    return proxy(Handle(hold.key, timeout, hold), 0, is_module(model))
+    return proxy(
+        Handle(hold.key, timeout, hold), 0, is_module(model), _scope.of_this_process.name_of(type(model))
+    )
 
 
 def model(name: str, *, timeout: float | None = DEFAULT_TIMEOUT) -> Model:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import io
+import logging
 import os
 import pickle
 import sys
@@ -17,12 +18,13 @@ from gpuslice._ownership import MAIN
 from gpuslice._pickling import PROTOCOL, SnapshotPickler, can_pickle
 from gpuslice._reducers import Made
 from gpuslice._tensors import is_module, loaded_torch
+from gpuslice._views import Views
 
 
 class _Pickler(SnapshotPickler):
-    def __init__(self, file: Any, imported: set[tuple[str, str]], is_of_module: bool) -> None:
+    def __init__(self, file: Any, imported: set[tuple[str, str]], views: Views, is_of_module: bool) -> None:
         super().__init__(file, _scope.of_this_process, imported)
-        self._is_of_module = is_of_module
+        self._is_of_module, self._views = is_of_module, views
         self.storages: dict[int, Any] = {}
         self._numbers: dict[int, int] = {}
         self._sets: dict[int, tuple[Any, Made]] = {}
@@ -40,28 +42,28 @@ class _Pickler(SnapshotPickler):
         return _archive.STORAGE, number, dtype
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) is np.ndarray and not value.flags.writeable:
-            return _read_only, (value.copy(),)
+        if type(value) is np.ndarray and (reduced := self._views.reduce(value)):
+            return reduced
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and reduced[0] is _reducers.load_script:
             return reduced[0], (*reduced[1], self._is_of_module)
         return reduced
 
 
-def _read_only(array: Any) -> Any:
-    array.flags.writeable = False
-    return array
-
-
 def take(model: Any) -> tuple[BinaryIO, str]:
     """The file, and a digest that only an equal snapshot has."""
     imported: set[tuple[str, str]] = set()
+    views = Views()
     while True:
+        views.met.clear()
         pickled = io.BytesIO()
         pickle.dump(_origin(model), pickled, PROTOCOL)
-        pickler = _Pickler(pickled, imported, is_module(model))
+        pickler = _Pickler(pickled, imported, views, is_module(model))
         try:
             pickler.dump(model)
+            while more := pickler.subclasses():
+                pickler.dump(more)
+            pickler.dump([])
             settings = _settings.of_packages(pickler.packages)
             uses_torch = any(
                 getattr(thing, "__module__", "").startswith("torch") for thing in pickler.packages
@@ -69,7 +71,8 @@ def take(model: Any) -> tuple[BinaryIO, str]:
             if uses_torch or loaded_torch() in pickler.packages:
                 settings += _settings.of_torch()
             pickler.dump(settings)
-            break
+            if not views.find(pickler.storages.values()):
+                break
         except (pickle.PickleError, TypeError, AttributeError, ValueError, RuntimeError) as error:
             scope = pickler.scope
             stuck = {place for place, value in pickler.globals.items() if not can_pickle(value, scope, True)}
@@ -94,6 +97,15 @@ def _weights(model: Any) -> list[Any]:
     return [each.untyped_storage() for each in parameters if type(each) is loaded_torch().nn.Parameter]
 
 
+def _log_levels() -> dict[str, int]:
+    loggers = {**logging.root.manager.loggerDict, "root": logging.root}
+    return {
+        name: each.level
+        for name, each in sorted(loggers.items())
+        if isinstance(each, logging.Logger) and each.level
+    }
+
+
 def _origin(model: Any) -> dict[str, Any]:
     """What the executor must know before it can read the rest."""
     return {
@@ -101,6 +113,7 @@ def _origin(model: Any) -> dict[str, Any]:
         "path": [os.path.abspath(entry) for entry in sys.path],
         "folder": os.getcwd(),
         "variables": dict(sorted(os.environb.items())),
+        "log_levels": _log_levels(),
         "is_module": is_module(model),
         "on_card": is_module(model) and any(parameter.is_cuda for parameter in model.parameters()),
     }

@@ -11,8 +11,10 @@ from typing import Any, Callable, NamedTuple
 
 import numpy as np
 
+from gpuslice._kinds import per_class
 from gpuslice._layout import Leaf
-from gpuslice._pickling import Pickler, Unpickler
+from gpuslice._ownership import is_own_class
+from gpuslice._pickling import Pickler, Unpickler, dumps, loads
 from gpuslice._scope import Scope
 from gpuslice._tensors import describe, is_dense, is_tensor, loaded_torch, plain
 
@@ -91,7 +93,16 @@ class Flattener(Pickler):
             if is_dense(value):
                 return _subclassed, (plain(value), type(value), value.requires_grad), vars(value) or None
             self.has_other_tensors = True
+        elif _is_table(type(value)):
+            return loads, (dumps(value, self.scope), self.scope)
         return super().reducer_override(value)
+
+
+@per_class
+def _is_table(cls: type) -> bool:
+    """A data frame or a sparse matrix. Its arrays must stay arrays, and another may share them."""
+    is_arraylike = hasattr(cls, "__array__") or hasattr(cls, "toarray")
+    return is_arraylike and not issubclass(cls, (np.ndarray, np.generic)) and not is_own_class(cls)
 
 
 def _subclassed(elements: Any, cls: type, requires_grad: bool) -> Any:

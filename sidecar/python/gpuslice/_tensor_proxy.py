@@ -48,7 +48,7 @@ class Tensor(torch.Tensor):  # type: ignore[misc, name-defined]
     _is_transparent = True
     _source: _Source
     # It stands for one of the model's tensors, and not for a view of one.
-    _is_whole = False
+    _is_whole = _is_trainable = False
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -56,7 +56,7 @@ class Tensor(torch.Tensor):  # type: ignore[misc, name-defined]
         proxies = list(_proxies((*args, *kwargs.values())))
         is_in_place = name in _WRITING or name == "__setitem__" or (name[-1:] == "_" and name[-2:] != "__")
         targets = [*args[:1], kwargs.get("tensor")] if is_in_place or kwargs.get("inplace") else []
-        written = list(_proxies([*targets, kwargs.get("out")])) if name != "requires_grad_" else []
+        written = list(_proxies([*targets, kwargs.get("out")]))
         if name in _RESHAPING and any(each._is_whole for each in written):
             raise InvalidCall(f"{name} cannot change a shared model's tensor in place; assign to its .data")
         with torch._C.DisableTorchFunctionSubclass():
@@ -70,6 +70,20 @@ class Tensor(torch.Tensor):  # type: ignore[misc, name-defined]
             for source in {each._source for each in written}:
                 source.store()
             return _keep_bound(result, proxies)
+
+    @property
+    def requires_grad(self) -> bool:
+        """What the original says. No gradient flows through the copy."""
+        return self._is_whole and self._source.handle.trainable.get(self._source.number, self._is_trainable)
+
+    @requires_grad.setter
+    def requires_grad(self, wanted: bool) -> None:
+        if self._is_whole:
+            self._source.handle.trainable[self._source.number] = wanted
+
+    def requires_grad_(self, requires_grad: bool = True) -> Tensor:
+        self.requires_grad = requires_grad
+        return self
 
     def _replace(self, data: Any) -> None:
         source, elements = self._source, plain(data).cpu()
@@ -101,7 +115,7 @@ class Tensor(torch.Tensor):  # type: ignore[misc, name-defined]
 
     def _unbound(self, elements: Any) -> Any:
         is_parameter = vars(self).get("_is_param", False)
-        return torch.nn.Parameter(elements, elements.is_floating_point()) if is_parameter else elements
+        return torch.nn.Parameter(elements, self.requires_grad) if is_parameter else elements
 
     def _gpuslice_refer(self, handle: Handle, is_kept: bool) -> Any:
         """Assigning one of a model's tensors to the model ties the two."""
@@ -136,7 +150,9 @@ def _outside_inference(elements: Any) -> Any:
         return elements.clone()
 
 
-def bind(handle: Handle, elements: Any, number: int, view: Any, is_parameter: bool) -> Tensor:
+def bind(
+    handle: Handle, elements: Any, number: int, view: Any, is_parameter: bool, is_trainable: bool
+) -> Tensor:
     """`view` says how it lies in the storage of the model's tensor `number`, or is None for that tensor."""
     with torch.inference_mode(False), torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
         known: Tensor | None = None if view else handle.tensors.get(number)
@@ -146,7 +162,7 @@ def bind(handle: Handle, elements: Any, number: int, view: Any, is_parameter: bo
         elements = elements.clone() if elements.is_inference() else elements
         made = _on(_Source(handle, number, view, elements), elements)
     if view is None:
-        made._is_whole, made._is_param = True, is_parameter
+        made._is_whole, made._is_param, made._is_trainable = True, is_parameter, is_trainable
         if is_parameter:
             handle.tensors[number] = made
     return made

@@ -47,10 +47,17 @@ def is_tensor(value: object) -> bool:
     return torch is not None and issubclass(type(value), torch.Tensor)
 
 
+def is_lazy(tensor: Any) -> bool:
+    """Whether it gets its shape in its module's first call."""
+    return isinstance(tensor, loaded_torch().nn.parameter.UninitializedTensorMixin)
+
+
 def is_dense(tensor: Any) -> bool:
     """Whether it is all in one storage of its own, which holds plain numbers."""
     torch = loaded_torch()
-    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if type(tensor) is not torch.Tensor and (
+        type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or is_lazy(tensor)
+    ):
         return False
     return tensor.layout is torch.strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
 

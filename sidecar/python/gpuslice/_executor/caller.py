@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 import threading
 import time
 from typing import Any, Callable
 
-from gpuslice import _callbacks, _pickling
+from gpuslice import _callbacks, _operators, _pickling
 from gpuslice._call import CLASS, REMOTE
 from gpuslice._errors import Gone, InvalidCall
 from gpuslice._exchange import LEAF, OBJECT, Outcome, Sent, own_copy
@@ -60,11 +61,12 @@ class Caller:
             found = self._scope.find_class(reference[1])
             return found or _pickling.loads(self.ask(_callbacks.definition, reference[1]), self._scope)
         if reference[0] == REMOTE:
-            return self._remotes.setdefault(reference[1], Remote(self, *reference[1:]))
+            _, number, name, operators = reference
+            return self._remotes.setdefault(number, _remote_with(operators)(self, number, name))
         return self._parts.resolve(reference)
 
     def refer(self, value: Any) -> Any:
-        if type(value) is Remote:
+        if issubclass(type(value), Remote):
             caller, number, _ = value._gpuslice
             return (REMOTE, number) if caller is self else None
         return self._parts.refer(value)
@@ -174,10 +176,20 @@ class Remote:
 
     __setattr__, __bool__, __len__ = _forwarded(setattr), _forwarded(bool), _forwarded(len)
     __getitem__, __setitem__ = _forwarded(operator.getitem), _forwarded(operator.setitem)
-    __contains__ = _forwarded(operator.contains)
+    __contains__, __delitem__ = _forwarded(operator.contains), _forwarded(operator.delitem)
+    __repr__, __str__ = _forwarded(repr), _forwarded(str)
+    __eq__, __hash__ = _forwarded(operator.eq), _forwarded(hash)
 
     def __enter__(self) -> Any:
         return _invoke(self, operator.methodcaller("__enter__"), self)
 
     def __exit__(self, *raised: object) -> Any:
         return _invoke(self, operator.methodcaller("__exit__", None, None, None), self)
+
+
+@functools.lru_cache(maxsize=256)
+def _remote_with(operators: tuple[str, ...]) -> type[Remote]:
+    def send(remote: Remote, /, *args: Any, **kwargs: Any) -> Any:
+        return _invoke(remote, _operators.apply, remote, *args, **kwargs)
+
+    return type("Remote", (Remote,), _operators.methods(operators, send))

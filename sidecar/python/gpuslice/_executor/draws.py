@@ -23,6 +23,7 @@ from gpuslice._tensors import is_tensor, loaded_torch
 # PyTorch's default generators are the process's, so a caller's state is in one only for one draw.
 _swapping = threading.RLock()
 _interception: kernels.Interception | None = None
+_numpys_own = vars(np.random.mtrand)["_rand"]
 
 
 class Thread(threading.local):
@@ -91,33 +92,38 @@ _KINDS: dict[str, tuple[Callable[[Caller, Any], Any], Callable[[Any], Any]]] = {
 }
 
 
+def _redirected(module: Any, name: str, usual: Any, kind: str) -> Any:
+    def draw(*args: Any, **kwargs: Any) -> Any:
+        caller = current.caller
+        return (usual if caller is None else getattr(_generator(caller, kind), name))(*args, **kwargs)
+
+    draw.__name__ = draw.__qualname__ = name
+    draw.__module__ = module.__name__
+    return draw
+
+
 def _redirect(module: Any, hidden: Any, kind: str) -> None:
     """A module's functions are methods of a hidden generator."""
-
-    def redirected(name: str, usual: Any) -> Any:
-        def draw(*args: Any, **kwargs: Any) -> Any:
-            caller = current.caller
-            return (usual if caller is None else getattr(_generator(caller, kind), name))(*args, **kwargs)
-
-        draw.__name__ = draw.__qualname__ = name
-        draw.__module__ = module.__name__
-        return draw
-
     for name, usual in list(vars(module).items()):
         is_method = getattr(usual, "__self__", None) is hidden or name in ("seed", "get_state", "set_state")
         if is_method and hasattr(hidden, name):
-            setattr(module, name, redirected(name, usual))
+            setattr(module, name, _redirected(module, name, getattr(hidden, name), kind))
 
 
 def hidden_states() -> object:
     """Of the generators behind `random` and `numpy.random`, which some packages use directly."""
-    _, words, *rest = vars(np.random.mtrand)["_rand"].get_state()
+    _, words, *rest = _numpys_own.get_state()
     return vars(random)["_inst"].getstate(), words.tobytes(), rest
 
 
 def prepare() -> None:
     _redirect(random, vars(random)["_inst"], PYTHON)
-    _redirect(np.random, vars(np.random.mtrand)["_rand"], NUMPY)
+    _redirect(np.random, _numpys_own, NUMPY)
+    # scikit-learn and SciPy draw from the hidden generator itself.
+    names = [name for name in dir(_numpys_own) if not name.startswith("_") and hasattr(np.random, name)]
+    methods = {name: staticmethod(getattr(np.random, name)) for name in names}
+    cls = type("RandomState", (np.random.RandomState,), {**methods, "_is_outside": True})
+    vars(np.random.mtrand)["_rand"] = cls(_numpys_own._bit_generator)
 
 
 @contextlib.contextmanager

@@ -82,7 +82,8 @@ class Run:
                 operate = operations.OPERATIONS[route.member]
                 self.value = operate(model.state, target, *received.args, **received.kwargs)
             else:
-                function = getattr(target, route.member) if route.member else target
+                is_itself = not route.member or (route.member == "forward" and not hasattr(target, "forward"))
+                function = target if is_itself else getattr(target, route.member)
                 with self._set_up(hooks) if hooks or route.autocast else _NOTHING, observer or _NOTHING:
                     self.value = function(*received.args, **received.kwargs)
         except Closed:

@@ -8,7 +8,7 @@ import sys
 import threading
 from typing import Any
 
-from gpuslice._executor import draws, state, surroundings
+from gpuslice._executor import draws, logs, state, surroundings
 from gpuslice._tensors import loaded_torch, note_torch
 
 _is_ready = False
@@ -49,6 +49,7 @@ def _prepare(torch: Any) -> None:
 
 def prepare() -> None:
     draws.prepare()
+    logs.prepare()
     surroundings.prepare()
     if loaded_torch() is None:
         sys.meta_path.insert(0, _Finder())

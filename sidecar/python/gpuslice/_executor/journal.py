@@ -10,7 +10,7 @@ import io
 import types
 from typing import Any, BinaryIO
 
-from gpuslice import _archive, _reducers
+from gpuslice import _archive, _held
 from gpuslice._archive import STORAGE, Archive
 from gpuslice._executor.state import State
 from gpuslice._objects import Change
@@ -50,7 +50,7 @@ class _Pickler(Pickler):
         return STORAGE, number, dtype
 
     def reducer_override(self, value: Any) -> Any:
-        return _reducers.reduce_lock(value) or super().reducer_override(value)
+        return _held.reduce(value, self.scope) or super().reducer_override(value)
 
     def own_globals(self, function: types.FunctionType, slots: dict[str, Any]) -> Made | None:
         for module in self._state.objects.values():

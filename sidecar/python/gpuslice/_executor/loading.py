@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 from gpuslice import _archive, _scope
 from gpuslice._archive import STORAGE, Archive
 from gpuslice._errors import InvalidCall
-from gpuslice._executor import frameworks
+from gpuslice._executor import frameworks, logs
 from gpuslice._executor.surroundings import Surroundings
 from gpuslice._kinds import is_constant
 from gpuslice._objects import Graph
@@ -117,8 +117,12 @@ def _read(archive: Archive) -> Loaded:
     _extend_path(origin["path"])
     _forget_edited_modules()
     surroundings = Surroundings(origin["folder"], origin["variables"])
+    logs.thread.levels = origin["log_levels"]
     unpickler = _Unpickler(archive, origin)
-    target, settings = unpickler.load(), unpickler.load()
+    target = unpickler.load()
+    while unpickler.load():
+        pass  # Subclasses that nothing refers to, which the scope keeps.
+    settings = unpickler.load()
     surroundings.adopt(settings, on_card="torch" in sys.modules and best_device() == "cuda")
     return Loaded(target, unpickler.scope, surroundings, False, origin["is_module"] and not origin["on_card"])
 

@@ -33,12 +33,13 @@ def _attribute(state: State, target: Any, name: str) -> tuple[Any, ...]:
     return ("method",) if is_method else ("value", value)
 
 
-def _apply(state: State, target: Any, function: Callable[..., Any], *args: Any) -> Any:
-    return function(target, *args)
+def _apply(state: State, target: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(target, *args, **kwargs)
 
 
 def _change(state: State, container: Any, method: str, /, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-    assert type(container) in CONTAINERS
+    """An object that is no container stands for its attributes."""
+    container = container if type(container) in CONTAINERS else vars(container)
     result = getattr(container, method)(*args, **kwargs)
     return None if result is container else result, copy.copy(container)
 
@@ -69,7 +70,8 @@ def _convert(state: State, target: Any, dtype: Any) -> None:
 
 
 def _parameters(state: State, target: Any, *args: Any, **kwargs: Any) -> list[tuple[str, int]]:
-    return [(name, state.numbers[id(each)]) for name, each in target.named_parameters(*args, **kwargs)]
+    found = target.named_parameters(*args, **kwargs) if hasattr(target, "named_parameters") else ()
+    return [(name, state.numbers[id(each)]) for name, each in found]
 
 
 def _load(target: Any, weights: Any, **options: bool) -> tuple[list[str], list[str]]:
@@ -110,6 +112,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "?!apply": _apply,
     "?!call": lambda state, target, name, /, *args, **kwargs: getattr(target, name)(*args, **kwargs),
     "?!change": _change,
+    "?is module": lambda state, target: is_module(target),
     "?fetch": lambda state, target: target,
     "?copy": lambda state, target: Copy(target),
     "?read": lambda state, tensor, view: Copy(_view(tensor, view)),

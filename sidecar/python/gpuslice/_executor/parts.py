@@ -12,6 +12,7 @@ import numpy as np
 from gpuslice._call import CLASS
 from gpuslice._errors import Gone
 from gpuslice._executor.state import State
+from gpuslice._operators import operators_of
 from gpuslice._scope import Scope
 from gpuslice._tensors import is_dense, is_module, is_tensor, loaded_torch, plain
 
@@ -65,21 +66,21 @@ class Parts:
         if cls in CONTAINERS:
             return "container", number, self._copy(value, copy.copy(value))
         if is_module(value) or number == 0:
-            return "module", number, is_module(value)
+            return "module", number, is_module(value), self.scope.name_of(cls)
         is_frozen = getattr(getattr(cls, "__dataclass_params__", None), "frozen", False)
         if is_frozen or issubclass(cls, tuple) or inspect.isroutine(value) or inspect.ismodule(value):
             return None
-        key = self.scope.key_of(cls) if self.scope.knows(cls) else f"{cls.__module__}:{cls.__qualname__}"
-        return "object", number, key
+        return "object", number, self.scope.name_of(cls), operators_of(cls)
 
     def _tensor(self, tensor: Any, number: int | None) -> Any:
         if not is_dense(tensor):
             return None
         elements = self._copy(tensor, plain(tensor))
         if number is not None and number < self.first_new:
-            return "tensor", elements, number, None, isinstance(tensor, loaded_torch().nn.Parameter)
+            is_parameter = isinstance(tensor, loaded_torch().nn.Parameter)
+            return "tensor", elements, number, None, is_parameter, tensor.requires_grad
         view = str(tensor.dtype), tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-        return "tensor", elements, self._state.numbers[id(self._holder(tensor))], view, False
+        return "tensor", elements, self._state.numbers[id(self._holder(tensor))], view, False, False
 
     def _copy(self, original: Any, made: Any) -> Any:
         self.copies[id(made)] = made, original

@@ -7,16 +7,20 @@ in every executor, so proxies and the journal can name them.
 from __future__ import annotations
 
 import enum
+import gc
 import operator
 import zlib
 from typing import Any
 
+from gpuslice._kinds import is_constant
 from gpuslice._objects import Change, Graph, Node
 from gpuslice._scope import Scope
-from gpuslice._tensors import bytes_of, is_dense, loaded_torch
+from gpuslice._tensors import bytes_of, is_dense, is_lazy, loaded_torch
 
 # Up to this many bytes of buffers, and of other objects with hidden contents, are compared after every call.
 _COMPARED = 1 << 20
+
+_MOST_CACHED = 32
 
 _version = operator.attrgetter("_version")
 
@@ -44,6 +48,33 @@ def _geometry(tensor: Any) -> tuple[Any, ...]:
     )
 
 
+class _CachedResults:
+    """What the user's small caches hold, such as the result of `get_settings()`. A cache may fill unseen."""
+
+    def __init__(self, caches: list[Any]) -> None:
+        self._caches = caches
+        self._note()
+
+    def _results(self) -> list[Any]:
+        small = [each for each in self._caches if each.cache_info().currsize <= _MOST_CACHED]
+        # Nothing else shows a cache's contents. One without a bound keeps them in a dict.
+        parts = [part for each in small for part in gc.get_referents(each) if part is not vars(each)]
+        results = [held for part in parts for held in (part.values() if type(part) is dict else [part])]
+        return [each for each in results if not is_constant(type(each))]
+
+    def _note(self) -> None:
+        self._held = self._results()
+        self._graph = Graph(tuple(self._held), code=False)
+
+    def have_changed(self) -> bool:
+        if not self._caches:
+            return False
+        has_changed = bool(self._graph.changes(()))
+        if has_changed or set(map(id, self._results())) != set(map(id, self._held)):
+            self._note()
+        return has_changed
+
+
 class State:
     def __init__(self, root: Any, scope: Scope) -> None:
         self._root, self._scope = root, scope
@@ -60,7 +91,8 @@ class State:
         self.signature = zlib.crc32(" ".join(type(each).__name__ for each in self.objects.values()).encode())
 
     def scan(self) -> None:
-        self.graph = Graph((self._root, *self._scope.modules.values()), code=True)
+        self.graph = Graph((self._root, *self._scope.modules.values(), *self._scope.kept), code=True)
+        self._cached = _CachedResults(self.graph.caches)
         known = {id(value): number for number, value in self.objects.items()}
         self.objects = {0: self._root}
         for key, node in self.graph.nodes.items():
@@ -83,7 +115,7 @@ class State:
     def _scan_tensors(self) -> None:
         tensors = [node.value for node in self.graph.tensors]
         self._dense = [tensor for tensor in tensors if is_dense(tensor)]
-        self._counted = [tensor for tensor in tensors if not tensor.is_inference()]
+        self._counted = [tensor for tensor in tensors if not (is_lazy(tensor) or tensor.is_inference())]
         known = {storage._cdata: number for number, storage in self.storages.items()}
         # For each storage, its number and the tensors in it.
         self.by_storage: dict[int, tuple[int, list[Any]]] = {}
@@ -129,7 +161,8 @@ class State:
         """What has changed since the last check. Comparing buffers waits for the card."""
         changes = self.graph.changes(self._small + self.large if large_too else self._small)
         written = self._check_tensors(changes, buffers_too) if self.graph.tensors else set()
-        if not changes and not written:
+        is_more = self._cached.have_changed() or bool(changes)
+        if not is_more and not written:
             return Changed.NOTHING
         self.unsaved |= written
         for node, change in changes.items():
@@ -141,7 +174,7 @@ class State:
             self.scan()
         elif written:
             self.note_tensors()
-        return Changed.MORE if changes else Changed.ELEMENTS
+        return Changed.MORE if is_more else Changed.ELEMENTS
 
     def _check_tensors(self, changes: dict[Node, Change], buffers_too: bool) -> set[int]:
         """The storages that were written. Tensors that now lie elsewhere are added to `changes`."""
@@ -177,3 +210,4 @@ def prepare_torch(torch: Any) -> None:
         usual.__set__(tensor, value)
 
     torch.Tensor.data = property(torch.Tensor.detach, assign)
+    torch.nn.parameter.UninitializedTensorMixin.data = property(usual.__get__, assign)

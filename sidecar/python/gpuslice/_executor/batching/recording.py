@@ -109,7 +109,11 @@ _notice_reads("numpy")
 
 @functools.cache
 def _is_composite(op: Any) -> bool:
-    return bool(op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd))
+    """Natively. Calling one that only Python has registered crashes the process."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return bool(
+        torch._C._dispatch_has_kernel(op.name()) and has_kernel(op.name(), "CompositeImplicitAutograd")
+    )
 
 
 @functools.cache
