@@ -9,6 +9,7 @@ import logging
 import multiprocessing
 import threading
 import types
+import typing
 import weakref
 
 import gpuslice
@@ -87,6 +88,9 @@ def test_an_object_keeps_its_own_meaning_for_a_modules_names(share):
         def __call__(self):
             return -1
 
+        def __sklearn_is_fitted__(self):
+            return True
+
         def zero_grad(self):
             self.gradient = 0
 
@@ -94,6 +98,7 @@ def test_an_object_keeps_its_own_meaning_for_a_modules_names(share):
             return [1, 2]
 
     model = share(Net())
+    assert model.__sklearn_is_fitted__()
     return model.forward(), model.zero_grad(), model.forward(), model.parameters(), model.device
 
 
@@ -175,6 +180,11 @@ class Blur(Plugin, key="blur"):
     FIELDS = "a b"
 
 
+class Pair(typing.NamedTuple):
+    first: int
+    second: int = 2
+
+
 class Private:
     __slots__ = ("__value",)
 
@@ -189,10 +199,30 @@ class Private:
 def test_classes_of_all_kinds_arrive_whole(share):
     def look(private):
         plugins = [(each.key, each.fields) for each in Plugin.__subclasses__()]
-        return Color["CRIMSON"].letter, plugins, private.value(), Private()
+        return Color["CRIMSON"].letter, plugins, private.value(), Pair(1).second, Private()
 
     *found, private = share(look)(Private())
     return found, private.value()
+
+
+MISSING = object()
+
+
+@as_local
+def test_a_sentinel_is_itself_on_both_sides(share):
+    is_missing, result = share(lambda value: (value is MISSING, MISSING))(MISSING)
+    return is_missing, result is MISSING
+
+
+def test_a_result_that_has_yet_to_run_is_refused_by_name():
+    with pytest.raises(gpuslice.InvalidCall, match="returned a generator"):
+        gpuslice.share(lambda: (number for number in range(3)))()
+
+
+@as_local
+def test_the_proxy_of_a_script_can_be_part_of_another_shared_model(share):
+    inner = share(torch.jit.script(nn.ReLU()))
+    return share(nn.Sequential(inner))(-torch.ones(1)).item()
 
 
 @functools.singledispatch

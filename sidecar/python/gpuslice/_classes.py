@@ -17,7 +17,7 @@ def reduce(cls: type, arguments: list[Any], attributes: dict[str, Any]) -> dict[
         if type(value) is types.MemberDescriptorType and value.__objclass__ is cls:
             del attributes[name]
     if not isinstance(cls, enum.EnumMeta):
-        if "__slots__" in vars(cls):
+        if "__slots__" in vars(cls) and not issubclass(cls, tuple):
             arguments[3]["__slots__"] = vars(cls)["__slots__"]
         return {}
     members: dict[str, Any] = dict(cls.__members__)

@@ -66,6 +66,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc, name-defined]
             reduced = self._dynamic_function_reduce(value) if self.by_value(value) else None
             reduced = reduced or super().reducer_override(value)
             return reduced if reduced is NotImplemented else self._function(value, reduced)
+        if kind is object and (place := self.scope.place_of(value)):
+            return Scope.sentinel, (self.scope, place)
         if kind is types.CellType:
             return _cell(value)
         if kind is types.CodeType:

@@ -67,7 +67,7 @@ class Part(Method):
         return _original(self._gpuslice_class) or type(self)
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith(("__", "_gpuslice")):
+        if name.startswith(("__", "_gpuslice")) and not name.startswith("__sklearn_"):
             raise AttributeError(f"the proxy of a shared model has no attribute {name!r}")
         handle, number, _ = self._gpuslice
         if (number, name) not in handle.methods:

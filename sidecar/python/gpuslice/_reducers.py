@@ -51,7 +51,7 @@ def reduce(value: Any, by_value: Callable[[Any], bool]) -> Reduced | None:
         return _generator, (str(value.device), value.get_state().numpy().tobytes())
     if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
         return importlib.import_module, (value.__name__,)
-    return _module(value) if is_module(value) else None
+    return _module(value) if is_module(value) and not hasattr(kind, "_is_outside") else None
 
 
 def _generator(device: str, state: bytes) -> Any:

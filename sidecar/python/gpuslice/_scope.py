@@ -13,7 +13,7 @@ from typing import Any, Callable
 
 from gpuslice import _classes
 from gpuslice._errors import Error
-from gpuslice._ownership import MAIN
+from gpuslice._ownership import MAIN, is_own_module
 
 SCOPE = "__gpuslice_scope__"
 
@@ -26,6 +26,7 @@ class Scope:
         self.classes: dict[str, type] = {}
         # What the model refers to weakly, and the rest of its sharer's process may have kept alive.
         self.kept: list[Any] = []
+        self._sentinels: dict[tuple[str, str], object] = {}
         self._rebuilt: set[type] = set()
         self._unfilled: set[type] = set()
         self._keys: weakref.WeakKeyDictionary[type, str] = weakref.WeakKeyDictionary()
@@ -82,6 +83,22 @@ class Scope:
         if cls in self._unfilled:
             self._unfilled.remove(cls)
             _classes.fill(cls, state)
+
+    def place_of(self, sentinel: object) -> tuple[str, str] | None:
+        """A global of the user's that has this bare object, which is nothing but its identity."""
+        places = [place for place, each in self._sentinels.items() if each is sentinel]
+        for name, module in list(sys.modules.items()) if self.imports and not places else ():
+            if type(module) is types.ModuleType and is_own_module(module):
+                name = "__main__" if name in MAIN else name
+                places += [(name, key) for key, each in list(vars(module).items()) if each is sentinel]
+        if not places:
+            return None
+        self._sentinels[min(places)] = sentinel
+        return min(places)
+
+    def sentinel(self, place: tuple[str, str]) -> object:
+        found = getattr(sys.modules.get(place[0]), place[1], None) if self.imports else None
+        return found if type(found) is object else self._sentinels.setdefault(place, object())
 
     def module(self, name: str, identity: dict[str, Any]) -> types.ModuleType:
         if name not in self.modules:

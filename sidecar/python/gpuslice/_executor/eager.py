@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import importlib
-from collections.abc import Iterator, Sequence
+from collections.abc import AsyncGenerator, Coroutine, Generator, Iterator, Sequence
 from typing import Any, Callable
 
+from gpuslice._errors import InvalidCall
 from gpuslice._exchange import Outcome, Received, own_copy
 from gpuslice._executor import draws, frameworks, named, operations
 from gpuslice._executor.caller import Caller, CallerLeft, current
@@ -23,6 +24,11 @@ from gpuslice._structure import Flat, Flattener, as_leaf
 from gpuslice._tensors import describe, import_torch, is_tensor
 
 _NOTHING = contextlib.nullcontext()
+_UNFINISHED: dict[str, Any] = {
+    "a generator": (Generator, AsyncGenerator),
+    "a coroutine": Coroutine,
+    "a context manager": contextlib.AbstractContextManager,
+}
 _ARRAYS_HINT = " A module gets arrays as tensors, unless it is shared or declared with arrays=True."
 
 
@@ -168,6 +174,11 @@ class Run:
             for patch in self.patches:
                 if not can_pickle(patch, scope):
                     raise self._received.cannot_write_back(patch.target, error) from None
+            if kind := next((name for name, cls in _UNFINISHED.items() if isinstance(self.value, cls)), None):
+                raise InvalidCall(
+                    f"the model returned {kind}, which cannot leave the engine; finish it in a method of "
+                    "the model's, and return the results or hand them to a callback"
+                ) from None
             raise
         self.outputs = [copies[id(each)][1] if id(each) in copies else each for each in flattener.originals]
         self.has_other_tensors = flattener.has_other_tensors
