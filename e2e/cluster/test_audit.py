@@ -2,17 +2,9 @@
 
 import pytest
 from kit.cluster.plugin import Plugin, warnings
-from kit.cluster.process import WORKLOAD, process, stranger
+from kit.cluster.process import UNSHIMMED, WORKLOAD, process, stranger
 from kit.sizes import CONTEXT_MIB, MIB, WHOLE_CARD
 from kit.waiting import wait_until
-
-# Runs its arguments under a loader that reads no preload file, as a static or musl program's does not.
-UNSHIMMED = """
-import os, sys
-loader = os.memfd_create("loader")
-os.write(loader, open("/lib64/ld-linux-x86-64.so.2", "rb").read().replace(b"so.preload", b"so.nothing"))
-os.execve(loader, ["loader", *sys.argv[1:]], os.environ)
-"""
 
 
 @pytest.fixture

@@ -8,11 +8,12 @@ from pathlib import Path
 import pytest
 from kit.cluster import images
 from kit.cluster.machines import kill_container
-from kit.cluster.process import WORKLOAD, answers, fills_budget
+from kit.cluster.plugin import Plugin, warnings
+from kit.cluster.process import WORKLOAD, answers, fills_budget, process, unshimmed
 from kit.cluster.verdict import Shape
 from kit.paths import ROOT
-from kit.sizes import CARD_MIB
-from kit.waiting import wait_until
+from kit.sizes import CARD_MIB, CONTEXT_MIB, MIB
+from kit.waiting import wait_for, wait_until
 
 SHIM = "lib/libgpuslice.so"
 
@@ -55,6 +56,33 @@ def restarts(pod):
     ]
 
 
+def assert_only_the_pod_over_its_budget_is_reported(plugin, namespace, honest, over):
+    """`honest` holds all of its budget. `over` has 1 GiB, and holds nothing yet."""
+
+    def figures(pod):
+        metrics, names = plugin.metrics(), ["unenforced", "over_budget", "used_bytes", "audited_bytes"]
+        return [metrics.value(f"gpuslice_pod_{name}", namespace=namespace.name, pod=pod) for name in names]
+
+    charged = (256 + CONTEXT_MIB) * MIB
+    with process(namespace, over) as app:
+        assert app("allocate 256") == 0
+        wait_for(lambda: figures(over), [0, 0, charged, charged])
+        with unshimmed(namespace, over) as escaped:
+            assert escaped("allocate 256") == 0
+            namespace.kubectl("wait", "--for=delete", "--timeout=90s", f"pod/{over}")
+
+    for reason in ("GpuOverBudget", "GpuBudgetEviction"):
+        (message,) = wait_until(lambda reason=reason: warnings(namespace, over, reason), reason)
+        assert f"{2 * charged // MIB} MiB of GPU-" in message and "its budget is 1024 MiB" in message
+    assert warnings(namespace, over, "GpuBudgetUnenforced")
+
+    # The readings that condemned the one pod covered the other too.
+    (card,) = namespace.status(honest)["cards"]
+    assert figures(honest) == [0, 0, card["used"], card["used"]] and card["used"] > 0
+    for reason in ("GpuBudgetUnenforced", "GpuOverBudget", "GpuBudgetEviction"):
+        assert warnings(namespace, honest, reason) == []
+
+
 @pytest.mark.timeout(600)
 def test_an_upgrade_disturbs_no_pod_and_old_shims_work_with_the_new_plugin(
     namespace, pods, witnesses, install, node, old_build
@@ -63,26 +91,19 @@ def test_an_upgrade_disturbs_no_pod_and_old_shims_work_with_the_new_plugin(
     idle["spec"]["restartPolicy"] = "Always"
     namespace.start(idle, witnesses.pod("old", Shape(CARD_MIB - 1024, containers=2), node.name))
     old = witnesses.await_living("old", 2)
+    namespace.start(pods.pod("over", memory="1Gi"))
 
     install.apply()
 
     assert all(witness.holds() for witness in old)
-    assert [set(restarts(pod)) for pod in namespace.items("pods")] == [{0}, {0}]
-    assert shim_in(namespace, "old") == shim_of(old_build) != shim_of(ROOT)
+    assert [set(restarts(pod)) for pod in namespace.items("pods")] == [{0}] * 3
+    assert shim_in(namespace, "old") == shim_in(namespace, "over") == shim_of(old_build) != shim_of(ROOT)
     assert "(deleted)" not in namespace.exec("old", "grep", "libgpuslice", "/proc/1/maps")
 
-    # The new plugin reads the old ledger, and lets the old containers start again.
-    (card,) = namespace.status("old")["cards"]
-    plugin = install.plugin(node.name)["metadata"]["name"]
-    wait_until(
-        lambda: (
-            install.namespace.metrics(plugin).value(
-                "gpuslice_pod_used_bytes", namespace=namespace.name, pod="old"
-            )
-            == card["used"]
-        ),
-        "the new plugin to read the old ledger",
-    )
+    # The new plugin audits old pods by their old ledgers.
+    assert_only_the_pod_over_its_budget_is_reported(Plugin(install, node.name), namespace, "old", "over")
+
+    # It lets the old containers start again.
     for container in ("gpuslice", "app"):
         kill_container(namespace.get("pod", "idle"), container)
     wait_until(lambda: restarts(namespace.get("pod", "idle")) == [1, 1], "both containers to restart")
