@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 from kit import proc
+from kit.compiler import SHARED
 from kit.engine import Raised, start_caller
-from kit.paths import CLIENT
+from kit.paths import CLIENT, GPUSLICE
 from kit.ports import free_port, scrape
 from kit.run import UNDER_BUDGET
 from kit.sizes import CONTEXT, GIB, PAGE
@@ -120,6 +121,44 @@ def test_a_model_that_prints_without_end_holds_up_no_other(serve):
     run.caller().send("gpuslice.model('chatty')(x)")
     wait_until(Path("entered").exists, "a megabyte of output")
     assert run.caller()(SCALED) == [[2, 2]]
+
+
+@pytest.mark.parametrize("is_ending", [False, True], ids=["serving", "told to end"])
+def test_the_ladder_goes_on_while_the_engine_is_stalled(serve, is_ending):
+    run = serve({"scale": {}})
+    sidecar, caller, idle = run.sidecar(), run.caller(), run.worker()
+    idle.allocate(GIB)
+    caller(SCALED)
+    # The engine's thread writes this file when weights change, and a pipe with no reader holds it there.
+    (socket,) = (path for path in run.folder.rglob("*") if path.is_socket())
+    mark = socket.with_name("scale.has-new-weights")
+    os.mkfifo(mark)
+    try:
+        caller.send("gpuslice.model('scale').load_state_dict({'factor': 3})")
+        wait_until(lambda: run.status().get("engine") is None, "the engine to stop answering")
+        if is_ending:
+            os.kill(sidecar, signal.SIGTERM)
+        run.worker().allocate(GIB)
+        assert run.machine.held_by(idle) == 0
+        assert (run.sidecar(), run.status().get("engine")) == (sidecar, None)
+    finally:
+        reader = os.open(mark, os.O_RDONLY | os.O_NONBLOCK)
+        mark.unlink()
+        os.close(reader)
+    caller.result()
+
+
+def test_a_restarted_sidecar_reclaims_though_its_engine_is_stalled_in_starting(run, build):
+    idle, arguments = run.worker(), proc.arguments(run.sidecar())[1:]
+    idle.allocate(GIB)
+    run.take_sidecar_down()
+    stalling = {"GPUSLICE_DIR": str(run.folder), "LD_PRELOAD": str(build("stalled_rename", *SHARED))}
+    sidecar = run.machine.start(GPUSLICE, *arguments, env=stalling)
+    # The engine's last step is to give its socket the name that callers know.
+    assert Path(sidecar.line()).is_socket()
+    wait_for(lambda: run.status()["sidecar"], "running")
+    run.worker().allocate(GIB)
+    assert run.machine.held_by(idle) == 0
 
 
 def test_what_calls_change_in_a_declared_model_survives_its_executor(serve):

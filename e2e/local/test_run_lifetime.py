@@ -65,6 +65,12 @@ def test_a_killed_sidecar_is_started_again_and_reclaims(run):
     assert run.machine.held_by(idle) == 0 and run.machine.peak() <= BUDGET
 
 
+def test_a_sidecar_can_print_far_more_than_a_pipe_holds(run):
+    sidecar = run.sidecar()
+    run.machine.output("dd", "if=/dev/zero", f"of=/proc/{sidecar}/fd/2", "bs=1M", "count=4")
+    assert (run.sidecar(), run.status()["sidecar"]) == (sidecar, "running")
+
+
 def test_with_the_sidecar_down_the_budget_holds_and_status_says_so(run, build):
     run.take_sidecar_down()
     assert_held_to_the_budget(run.machine, run.execute(build("linked", "-lcuda")))
