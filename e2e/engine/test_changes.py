@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import enum
+import functools
 import os
 import random
 import types
@@ -11,7 +13,7 @@ import numpy as np
 import pytest
 import torch
 from nets import Apply, mlp
-from tools import assert_close, assert_same_answers, entry, status, together, wait_until
+from tools import ON_CARD, assert_close, assert_same_answers, entry, status, together, wait_until
 from torch import nn
 
 
@@ -123,6 +125,68 @@ def test_changes_by_proxies_and_by_calls_survive_restarts():
     assert_close(
         {name: pair[1](x) for name, pair in pairs.items()}, {name: pair[0](x) for name, pair in pairs.items()}
     )
+
+
+def counting_in_a_cache(maxsize, make):
+    @functools.lru_cache(maxsize)
+    def counter(name, step):
+        return make()
+
+    def count():
+        counter("calls", step=1)[0] += 1
+        return int(counter("calls", step=1)[0])
+
+    return count
+
+
+def counting_on_an_enum():
+    class Mode(enum.IntEnum):
+        FAST = 1
+
+    def count():
+        Mode.FAST.calls = getattr(Mode.FAST, "calls", 0) + 1
+        return Mode.FAST.calls
+
+    return count
+
+
+def counting_by_class():
+    class Counter:
+        calls = 0
+
+        def __call__(self):
+            self.__class__ = steps[self.calls]
+            return self.calls
+
+    steps = [type(f"Step{calls}", (Counter,), {"calls": calls}) for calls in range(1, 5)]
+    return Counter()
+
+
+def counting_through_numpy(size):
+    def count(self):
+        self.weight.detach().numpy()[-1] += 1
+        return int(self.weight[-1])
+
+    return Apply(count, weight=nn.Parameter(torch.zeros(size)))
+
+
+def test_state_in_odd_places_survives_restarts():
+    models = {
+        "list": counting_in_a_cache(None, lambda: [0]),
+        "array": counting_in_a_cache(4, lambda: np.zeros(1)),
+        "tensor": counting_in_a_cache(4, lambda: torch.zeros(1)),
+        "enum": counting_on_an_enum(),
+        "class": counting_by_class(),
+    }
+    if not ON_CARD:  # There, numpy() raises.
+        models.update(small=counting_through_numpy(1), large=counting_through_numpy(1 << 19))
+    shared = {name: gpuslice.share(model) for name, model in models.items()}
+    for calls in (1, 2):
+        assert {name: model() for name, model in shared.items()} == dict.fromkeys(shared, calls)
+        # Any operation of a proxy's waits for the changes to be saved.
+        assert not any(hasattr(model, "absent") for model in shared.values())
+        crash()
+    assert {name: model() for name, model in shared.items()} == dict.fromkeys(shared, 3)
 
 
 def test_a_change_that_cannot_be_saved_is_never_silently_lost():

@@ -5,19 +5,21 @@ import dataclasses
 import enum
 import functools
 import io
+import json
 import logging
 import multiprocessing
 import threading
 import types
 import typing
+import warnings
 import weakref
 
 import gpuslice
 import numpy as np
 import pytest
 import torch
-from nets import Apply, mlp
-from tools import ON_CARD, together
+from nets import Apply, encoder, mlp, sentence
+from tools import ON_CARD, assert_same_answers, entry, together
 from torch import nn
 
 
@@ -364,3 +366,154 @@ def test_what_a_model_logs_reaches_its_callers_handlers(is_passed):
     logger.setLevel(logging.INFO)
     gpuslice.share(forward)(logger if is_passed else None)
     assert text.getvalue() == "got [1]\n"
+
+
+def test_what_a_call_stores_on_an_enums_member_is_stored_in_every_call():
+    def count(self, x):
+        self.color.calls = getattr(self.color, "calls", 0) + 1
+        return x + self.color.calls
+
+    rounds = together(gpuslice.share(Apply(count, color=Color.RED)), [torch.zeros(1) for _ in range(8)])
+    assert sorted(int(each) for results in rounds for each in results) == list(range(1, 33))
+
+
+class Even:
+    bit = 0
+
+
+class Odd:
+    bit = 1
+
+
+def flip(parity):
+    parity.__class__ = Even if parity.bit else Odd
+    return parity.bit
+
+
+def test_a_call_that_swaps_an_objects_class_swaps_it_every_time():
+    shared = gpuslice.share(Apply(lambda self, x: x + flip(self.parity), parity=Even()))
+    rounds = together(shared, [torch.zeros(1) for _ in range(8)])
+    assert [sum(map(int, results)) for results in rounds] == [4] * 4
+
+
+@as_local
+def test_an_arguments_new_class_is_written_back(share):
+    parity = Even()
+    return share(flip)(parity), type(parity)
+
+
+@as_local
+def test_inference_mode_holds_in_the_call(share):
+    model = share(
+        Apply(lambda self, x, **options: (torch.is_inference_mode_enabled(), (x + 1).is_inference()))
+    )
+    with torch.inference_mode():
+        inside = model(torch.ones(1)), model(torch.ones(1), pickled=True)
+    return inside, model(torch.ones(1))
+
+
+def test_calls_in_inference_mode_are_batched():
+    convolution = nn.Sequential(
+        nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(True), nn.MaxPool2d(2), nn.AdaptiveAvgPool2d(1)
+    )
+    for local, calls in [
+        (mlp(), list(torch.randn(8, 1, 8))),
+        (convolution.eval(), list(torch.randn(8, 1, 3, 8, 8))),
+        (encoder(), [sentence(length) for length in range(5, 13)]),
+    ]:
+        shared = gpuslice.share(local, name="inference")
+        with torch.inference_mode():
+            assert_same_answers(shared, local, calls)
+        assert entry("inference")["batching"] == "yes"
+        assert not any("batched" in note for note in entry("inference")["notes"])
+
+
+@as_local
+def test_a_new_shape_for_an_argument_leaves_its_other_views_alone(share):
+    found = []
+    for change in (
+        lambda x: x.t_(),
+        lambda x: x.t_()[0].add_(10),
+        lambda x: x.unsqueeze_(0).mul_(2),
+        lambda x: x.set_(x + 1),
+        lambda x: setattr(x, "data", x.double()),
+    ):
+        model = share(lambda x, change=change: change(x) is None)
+        for cut in (lambda whole: whole[1], lambda whole: whole[:, 1].t()):
+            whole = torch.arange(8.0).reshape(2, 2, 2)
+            x = cut(whole)
+            model(x)
+            found.append((x.tolist(), x.dtype, whole.tolist()))
+    return found
+
+
+def test_a_new_shape_that_an_argument_cannot_take_is_refused_by_name():
+    with pytest.raises(gpuslice.InvalidCall, match="argument 1 in place, which cannot take its new shape"):
+        gpuslice.share(lambda x: x.resize_(4))(torch.ones(2, 3)[:, :2])
+
+
+@as_local
+def test_an_argument_that_is_returned_is_itself(share):
+    same, within = share(lambda x: x), share(lambda x: {"all": [x, x + 1]})
+    return [(same(x) is x, within(x)["all"][0] is x) for x in (np.ones(2), torch.ones(2))]
+
+
+def test_an_argument_that_a_batch_returns_is_itself():
+    calls = list(torch.randn(8, 1, 8))
+    for forward in (lambda self, x: (x, x + 1), lambda self, x: (x,)):
+        shared = gpuslice.share(Apply(forward), name="itself")
+        for results in together(shared, calls):
+            assert all(result[0] is x for result, x in zip(results, calls))
+        assert entry("itself")["batching"] == "yes"
+
+
+class Drift(DeprecationWarning):
+    pass
+
+
+def drifting(self, x):
+    warnings.warn("it drifts", Drift, stacklevel=1)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        warnings.warn("unwanted", stacklevel=1)
+    return x + 1
+
+
+@as_local
+def test_warnings_meet_the_callers_filters(share):
+    model, found = share(Apply(drifting)), []
+    for action in ("always", "ignore"):
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("error")
+            warnings.filterwarnings(action, module=__name__)
+            model(torch.ones(1)), model(torch.ones(1))
+        found.append([(str(each.message), each.category, each.filename, each.lineno) for each in caught])
+    with warnings.catch_warnings(), pytest.raises(Drift, match="it drifts"):
+        warnings.simplefilter("error")
+        model(torch.ones(1))
+    return found
+
+
+def test_a_model_that_warns_is_batched_and_warns_each_caller():
+    shared = gpuslice.share(
+        Apply(lambda self, x: warnings.warn("old", stacklevel=1) or x + 1), name="warning"
+    )
+    with pytest.warns(UserWarning, match="old") as caught:
+        together(shared, list(torch.randn(8, 1, 8)))
+    assert (len(caught), entry("warning")["batching"]) == (32, "yes")
+
+
+@as_local
+def test_a_models_containers_can_be_written_as_json(share):
+    groups = collections.defaultdict(list, a=[1])
+    model = share(Apply(None, counts=collections.Counter("aab"), table={"groups": groups}))
+    return json.dumps(model.counts), json.dumps(model.table), json.dumps(model.table, indent=1)
+
+
+@as_local
+def test_a_module_keeps_its_own_apply(share):
+    class Filter(nn.Module):
+        def apply(self, x, gain=1):
+            return x * gain
+
+    return share(Filter()).apply(torch.ones(2), gain=3).tolist()

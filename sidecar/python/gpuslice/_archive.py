@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, Callable
 import numpy as np
 
 from gpuslice._segment import memory_file
-from gpuslice._tensors import bytes_of, import_torch, loaded_torch
+from gpuslice._tensors import bytes_of, import_torch, loaded_torch, numpy_of
 
 STORAGE = "storage"
 
@@ -45,7 +45,7 @@ def write(pickled: bytes, storages: Mapping[int, Any], digest: hashlib._Hash | N
 
     try:
         for number, storage in storages.items():
-            table[number] = (*add(bytes_of(storage).cpu().numpy().data), storage.device.type)
+            table[number] = (*add(numpy_of(bytes_of(storage).cpu()).data), storage.device.type)
         pickle_at = add(pickled)
         table_at, _ = add(pickle.dumps((pickle_at, table), 4))
         add(table_at.to_bytes(8, "little"))

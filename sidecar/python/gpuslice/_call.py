@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
-from gpuslice import _callbacks, _draws, _layout, _scope
+from gpuslice import _callbacks, _draws, _layout, _scope, _warned
 from gpuslice._errors import InvalidCall
 from gpuslice._exchange import LEAF, OBJECT, Outcome, Received, Sent, argument_with
 from gpuslice._layout import Leaf, Placement
@@ -29,6 +29,7 @@ OPERATION, LASTING = "?", "?!"
 LOADS = ("?load", "?!assign")
 # In a reference: a class by its key, and an object that stays with the caller.
 CLASS, REMOTE = "class", "remote"
+INFERENCE = "inference"
 
 _SCOPE = _scope.of_this_process
 _UNPICKLABLE = (pickle.PickleError, TypeError, AttributeError, RuntimeError, ValueError)
@@ -44,10 +45,16 @@ class Owner(Protocol):
     def resolve(self, reference: tuple[Any, ...]) -> Any: ...
 
 
-def _autocast() -> tuple[tuple[str, str], ...]:
+def _modes() -> tuple[tuple[str, str], ...]:
+    """The type of each device's autocast, and inference mode."""
     torch = loaded_torch()
-    if torch is None or not torch._C._is_any_autocast_enabled():
+    if torch is None:
         return ()
+    modes = ((INFERENCE, ""),) if torch.is_inference_mode_enabled() else ()
+    return modes + _autocast(torch) if torch._C._is_any_autocast_enabled() else modes
+
+
+def _autocast(torch: Any) -> tuple[tuple[str, str], ...]:
     if not hasattr(torch, "get_autocast_dtype"):
         raise InvalidCall("autocast around a shared model needs PyTorch 2.4 or later")
     enabled = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
@@ -55,7 +62,7 @@ def _autocast() -> tuple[tuple[str, str], ...]:
 
 
 def _header(*fields: Any) -> bytes:
-    """The target, its member, the keywords or None for a pickle, autocast, and the leaves on a card."""
+    """The target, its member, the keywords or None for a pickle, the modes, and the leaves on a card."""
     return json.dumps(fields).encode() + b"\n"
 
 
@@ -88,7 +95,7 @@ class Call:
             return
         self._sent = Sent(args, kwargs, values, None)
         tail, placement = _prepare(
-            leaves, number, member, tuple(kwargs), _autocast(), self._on_card(values, leaves)
+            leaves, number, member, tuple(kwargs), _modes(), self._on_card(values, leaves)
         )
         self.parcel = Parcel(tail, placement, list(map(to_array, values, leaves)))
 
@@ -111,7 +118,7 @@ class Call:
             flat = flattener.flatten((args, kwargs, hooks))
         self._sent = Sent(args, kwargs, flattener.originals, flattener)
         self.flags |= RESTORES if member in LOADS and number == 0 and args[1] else 0
-        context = ((), ()) if is_operation else (_autocast(), self._on_card(flat.values, flat.leaves))
+        context = ((), ()) if is_operation else (_modes(), self._on_card(flat.values, flat.leaves))
         masked = _MASK in kwargs or any(isinstance(value, Mapping) and _MASK in value for value in args)
         header = _header(number, member, None, *context)
         self.parcel = Parcel.of(flat, "the call's tensors", header, masked, whole=is_operation)
@@ -226,6 +233,7 @@ class Call:
             return outcome
         _draws.take_back(outcome.draws or {})
         self._sent.take(outcome)
+        _warned.repeat(outcome.warned)
         if outcome.raised is None:
             return outcome.value
         token = outcome.raised.token

@@ -19,6 +19,7 @@ from gpuslice._raised import Raised
 from gpuslice._scope import Scope
 from gpuslice._structure import Filler, Flattener, Resolve, as_leaf
 from gpuslice._tensors import describe, is_dense, is_tensor, loaded_torch, to_array, to_tensor
+from gpuslice._warned import Warned
 
 # In a reference: an object that the sender has, by its place in the pickle or among the leaves.
 OBJECT, LEAF = "sent object", "sent leaf"
@@ -33,6 +34,23 @@ class Outcome(NamedTuple):
     # The number of each leaf that has changed, and what it now holds.
     rewritten: Sequence[tuple[int, Any]] = ()
     draws: dict[str, Any] | None = None
+    warned: Sequence[Warned] = ()
+
+
+class Reshaped(NamedTuple):
+    """A tensor that now shows its memory in another way, as after `t_()`."""
+
+    # In the shape that it came in, or None if they are as they were.
+    elements: Any
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    offset: int
+
+
+class Rebound(NamedTuple):
+    """A tensor that now has other memory, as after `set_()`."""
+
+    elements: Any
 
 
 def argument_with(target: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> str:
@@ -62,18 +80,20 @@ class Sent:
         return self._objects[reference[1]]
 
     def take(self, outcome: Outcome) -> None:
-        for number, _ in outcome.rewritten:
-            self._check_writable(self.originals[number])
+        for number, value in outcome.rewritten:
+            self._check_writable(self.originals[number], value)
         for number, value in outcome.rewritten:
             _overwrite(self.originals[number], value)
         for patch in outcome.patches:
             patch.apply()
 
-    def _check_writable(self, target: Any) -> None:
+    def _check_writable(self, target: Any, value: Any) -> None:
         if any(other is not target and _overlap(target, other) for other in self.originals):
             problem = "shares its memory with another argument; pass a copy"
         elif not is_tensor(target) and not (isinstance(target, np.ndarray) and target.flags.writeable):
             problem = "cannot be written here; pass a writable numpy array or a tensor"
+        elif type(value) is Reshaped and is_tensor(target) and _strides(target, value) is None:
+            problem = "cannot take its new shape where it lies; pass a contiguous tensor"
         else:
             return
         where = argument_with(target, self.args, self.kwargs)
@@ -99,17 +119,33 @@ def _addresses(value: Any) -> Array | None:
     return np.asarray(type("Place", (), {"__array_interface__": interface})()) if value.numel() else None
 
 
-def _overwrite(target: Any, value: Any) -> None:
+def _strides(target: Any, new: Reshaped) -> Sequence[int] | None:
+    """The receiver's copy was contiguous. Any other tensor can follow it only by moving whole axes."""
+    if target.is_contiguous():
+        return new.strides
+    copied = target.new_empty(target.shape, device="meta").stride()
+    own = dict(zip(zip(target.shape, copied), target.stride()))
+    axes = list(zip(new.shape, new.strides))
+    if new.offset or any(size > 1 and (size, step) not in own for size, step in axes):
+        return None
+    return [own.get(axis, 1) for axis in axes]
+
+
+def _overwrite(target: Any, change: Any) -> None:
+    value = change.elements if type(change) in (Reshaped, Rebound) else change
     if not is_tensor(target):
-        target[...] = value.cpu().numpy() if is_tensor(value) else value
+        if value is not None:
+            target[...] = value.cpu().numpy() if is_tensor(value) else value
         return
     torch = loaded_torch()
-    with torch.inference_mode() if target.is_inference() else torch.no_grad():
-        value = torch.as_tensor(value)
-        if target.shape != value.shape:
-            # Its storage cannot grow, now that numpy has seen it.
-            target.set_(target.new_empty(value.shape))
-        target.copy_(value)
+    with torch.inference_mode(target.is_inference()), torch.no_grad():
+        if type(change) is Rebound:
+            target.data = target.new_empty(value.shape, dtype=value.dtype)
+        if value is not None:
+            target.copy_(torch.as_tensor(value))
+        if type(change) is Reshaped:
+            offset = target.storage_offset() + change.offset
+            target.as_strided_(change.shape, _strides(target, change), offset)
 
 
 def own_copy(view: Array, leaf: Leaf, device: Any) -> Any:
@@ -131,18 +167,38 @@ def _differs(value: Any, before: Any) -> bool:
     return not torch.equal(*(each.contiguous().view(-1).view(torch.uint8) for each in (value, before)))
 
 
+def _array_change(array: Array, before: Array) -> Array | None:
+    return array[...] if _differs(array, before) else None
+
+
+def _change(tensor: Any, twin: Any, before: Any) -> Any:
+    storage = tensor.untyped_storage()
+    is_in_place = storage._cdata == twin.untyped_storage()._cdata and storage.nbytes() <= twin.nbytes
+    if not is_in_place or tensor.dtype != twin.dtype:
+        return Rebound(tensor.detach())
+    now = twin if is_tensor(before) else to_array(twin, describe(twin))  # type: ignore[arg-type]
+    elements = twin if _differs(now, before) else None
+    if tensor.shape == twin.shape and tensor.stride() == twin.stride() and not tensor.storage_offset():
+        return elements
+    return Reshaped(elements, tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+
+
 class Received:
     """The receiver's side. `values` are its own copies of the leaves, and `views` show them as they came."""
 
     def __init__(self, values: Sequence[Any], views: Sequence[Array]) -> None:
         self._values = values
+        # Each tensor's twin keeps the shape and the memory that it came with.
+        self._twins = [
+            as_leaf(value).detach() if is_tensor(value) else None for value in values[: len(views)]
+        ]
         self._before = [
-            as_leaf(value).clone() if is_tensor(value) and value.is_cuda else view
-            for value, view in zip(values, views)
+            twin.clone() if twin is not None and twin.is_cuda else view
+            for twin, view in zip(self._twins, views)
         ]
         self._graph: Graph | None = None
         self._places: dict[int, int] = {}
-        self._leaves: dict[int, tuple[str, int]] = {}
+        self._leaves = {id(values[number]): (LEAF, number) for number in range(len(self._twins))}
         self.args: Sequence[Any] = ()
         self.kwargs: dict[str, Any] = {}
 
@@ -178,16 +234,11 @@ class Received:
 
     def changes(self) -> tuple[list[Patch], list[tuple[int, Any]]]:
         rewritten = []
-        for number, (value, before) in enumerate(zip(self._values, self._before)):
-            now = elements = as_leaf(value)
-            if is_tensor(now) and not is_tensor(before):
-                now = to_array(now, describe(now))  # type: ignore[arg-type]
-            if _differs(now, before):
-                rewritten.append((number, elements.detach() if is_tensor(elements) else elements[...]))
-        patches = [] if self._graph is None else self._patches(self._graph)
-        if patches or rewritten:
-            self._leaves = {id(value): (LEAF, number) for number, value in enumerate(self._values)}
-        return patches, rewritten
+        for number, (value, twin, before) in enumerate(zip(self._values, self._twins, self._before)):
+            change = _array_change(value, before) if twin is None else _change(as_leaf(value), twin, before)
+            if change is not None:
+                rewritten.append((number, change))
+        return [] if self._graph is None else self._patches(self._graph), rewritten
 
     def _patches(self, graph: Graph) -> list[Patch]:
         changes = graph.changes((*graph.opaque, *self._sealed))

@@ -46,6 +46,12 @@ class ModuleProxy(Model, torch.nn.Module):  # type: ignore[misc, name-defined]
 
     compile = Model._nothing_to_do
 
+    def apply(self, *args: Any, **kwargs: Any) -> Any:
+        handle, number, _ = self._gpuslice
+        if handle.operate(number, "?overrides", "apply"):
+            return handle.call(number, "apply", args, kwargs)
+        return torch.nn.Module.apply(self, *args, **kwargs)
+
     def requires_grad_(self, requires_grad: bool = True) -> Model:
         handle, number, _ = self._gpuslice
         handle.trainable.update({each: requires_grad for _, each in handle.operate(number, "?parameters")})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import enum
 import itertools
 import operator
 import sys
@@ -70,6 +71,8 @@ class Node:
             attributes.update(mapping.copy())
         if isinstance(value, (type, types.ModuleType)):
             attributes = {name: held for name, held in attributes.items() if name not in BOOKS}
+        elif _may_change_class(value):
+            attributes["__class__"] = type(value)
         if isinstance(value, dict):
             base = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
             return attributes, list(itertools.chain.from_iterable(base.items(value)))
@@ -95,6 +98,11 @@ class Node:
         }
         has_other_items = items is not None and not _same(tuple(old_items), tuple(items))
         return Change(names, has_other_items) if names or has_other_items else None
+
+
+def _may_change_class(value: Any) -> bool:
+    """Its class is on the heap, and not immutable."""
+    return type(value).__flags__ & (3 << 8) == 1 << 9
 
 
 def _is_plain(value: Any) -> bool:
@@ -147,7 +155,7 @@ class Graph:
             if id(value) not in seen:
                 seen[id(value)] = value
                 queue.extend(
-                    each for each in self._visit(value, parent, key) if not is_constant(type(each[0]))
+                    each for each in self._visit(value, parent, key) if not self._is_constant(type(each[0]))
                 )
         for node in self.opaque:
             node.fingerprint = fingerprint(node.value)
@@ -155,7 +163,9 @@ class Graph:
 
     def _visit(self, value: Any, parent: Node | None, key: str | None) -> Iterator[tuple[Any, Any, Any]]:
         cls = type(value)
-        if is_constant(cls) or (issubclass(cls, (type, types.ModuleType)) and not self._is_followed(value)):
+        if self._is_constant(cls) or (
+            issubclass(cls, (type, types.ModuleType)) and not self._is_followed(value)
+        ):
             return
         if cls is CACHED:
             if self._code and is_own(getattr(value, "__module__", "")):
@@ -186,11 +196,15 @@ class Graph:
             self.nodes[id(value)] = parent
             if is_tensor(value):
                 self.tensors.append(parent)
-            elif is_opaque(cls):
+            elif is_opaque(cls) and not issubclass(cls, enum.Enum):
                 self.opaque.append(parent)
             yield from ((held, parent, name) for name, held in parent.attributes.items())
             parts += [cls, *(parent.items or ())]
         yield from ((part, parent, key) for part in parts)
+
+    def _is_constant(self, cls: type) -> bool:
+        """A member of an enum is part of its class, and can be given attributes like any object."""
+        return is_constant(cls) and not (issubclass(cls, enum.Enum) and self._is_followed(cls))
 
     def _is_followed(self, code: Any) -> bool:
         return self._code and (is_own_class(code) if isinstance(code, type) else is_own_module(code))
@@ -200,6 +214,8 @@ class Graph:
         self._empty = [view for view in views if not len(view)]
         self._views = [view for view in views if len(view)]
         self._lengths = list(map(len, self._views))
+        self._instances = [node.value for node in self.nodes.values() if "__class__" in node.attributes]
+        self._classes = list(map(type, self._instances))
         self._held = list(itertools.chain.from_iterable(self._views))
 
     def changes(self, opaque: Iterable[Node]) -> dict[Node, Change]:
@@ -208,6 +224,7 @@ class Graph:
         if (
             any(map(len, self._empty))
             or list(map(len, self._views)) != self._lengths
+            or list(map(type, self._instances)) != self._classes
             or not all(map(operator.is_, itertools.chain.from_iterable(self._views), self._held))
         ):
             found = {node: change for node in self.nodes.values() if (change := node.change())}
@@ -218,12 +235,16 @@ class Graph:
                 found.setdefault(node, Change()).hidden = True
         return found
 
+    def _is_object(self, held: Any) -> bool:
+        """Going from one known member of an enum to another adds and removes nothing."""
+        return not self._is_constant(type(held)) and not (is_constant(type(held)) and id(held) in self.nodes)
+
     def note_again(self, changed: Iterable[Node]) -> bool:
         """Takes the changes as seen, unless they added or removed objects. Returns whether it did."""
         for node in changed:
             attributes, items = node.read()
             before, after = (
-                {id(held) for held in (*names.values(), *(rest or ())) if not is_constant(type(held))}
+                {id(held) for held in (*names.values(), *(rest or ())) if self._is_object(held)}
                 for names, rest in ((node.attributes, node.items), (attributes, items))
             )
             if before != after:

@@ -27,7 +27,7 @@ class Patch(NamedTuple):
         for name, value in self.attributes.items():
             if is_direct:
                 setattr(target, name, value)
-            elif name in slot_names(type(target)):
+            elif name == "__class__" or name in slot_names(type(target)):
                 object.__setattr__(target, name, value)
             else:
                 vars(target)[name] = value

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 import importlib
+import json
 import operator
 import sys
 from collections.abc import Iterator, Mapping
@@ -292,7 +293,21 @@ def _like(base: type, key: str, operators: tuple[str, ...] = ()) -> Any:
     return _Likeness(name, (base,), attributes) if key else base
 
 
+@functools.cache
+def _teach_json() -> None:
+    """Its encoder goes by an object's real type, and would say that a `Counter` is not serializable."""
+    usual = json.JSONEncoder.default
+
+    def default(self: json.JSONEncoder, o: Any) -> Any:
+        is_container = isinstance(o, Object) and issubclass(o.__class__, (dict, list))
+        return _operate(o, "?copy") if is_container else usual(self, o)
+
+    json.JSONEncoder.default = default  # type: ignore[method-assign]
+
+
 def _object(handle: Handle, number: int, key: str, operators: tuple[str, ...]) -> Any:
+    if issubclass(_original(key) or object, (dict, list)):
+        _teach_json()
     return handle.objects.setdefault(number, _like(Object, key, operators)(handle, number))
 
 

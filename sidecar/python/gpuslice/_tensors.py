@@ -75,6 +75,12 @@ def bytes_of(storage: Any) -> Any:
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
+def numpy_of(tensor: Any) -> Array:
+    """Past the executor's watch on `numpy()`, which is for the model's own code."""
+    array: Array = super((_torch or import_torch()).Tensor, tensor).numpy()
+    return array
+
+
 def describe(value: Any) -> Leaf | None:
     """None for all that is no plain, dense tensor or array of numbers. That travels in a pickle."""
     if type(value) is np.ndarray or type(value) is np.memmap:
@@ -94,9 +100,9 @@ def to_array(value: Any, leaf: Leaf) -> Array:
         if leaf.dtype not in NUMPY_TYPES:
             value = value.detach().view(getattr(import_torch(), leaf.numpy_type.name))
         try:
-            array = value.numpy()
+            array = numpy_of(value)
         except (RuntimeError, TypeError):
-            array = value.detach().cpu().resolve_conj().resolve_neg().numpy()
+            array = numpy_of(value.detach().cpu().resolve_conj().resolve_neg())
     return array
 
 

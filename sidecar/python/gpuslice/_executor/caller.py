@@ -19,10 +19,12 @@ from gpuslice._layout import read_layout
 from gpuslice._parcel import Parcel, read
 from gpuslice._scope import Scope
 from gpuslice._structure import Filler, Flattener
+from gpuslice._warned import Warned
 from gpuslice._wire import ANSWER, BATCH, HEAD
 
 # A model's other callers wait while it waits for a callback. In seconds.
 _PATIENCE = 60.0
+_MOST_WARNINGS = 100
 
 
 class Current(threading.local):
@@ -47,9 +49,21 @@ class Caller:
         self._lock = threading.RLock()
         self._remotes: dict[int, Remote] = {}
         self.has_left = False
+        # What the call has warned of, or None if that cannot go back with its results.
+        self.warned: list[Warned] | None = None
         self.has_called_back = self.has_drawn = False
         # The generators that it has lent, by their kind, each with a function that gives its state.
         self.generators: dict[str, tuple[Any, Callable[[Any], Any] | None]] = {}
+
+    def note_warning(self, text: str, category: type, file: str, line: int) -> bool:
+        """Returns whether it will reach the caller."""
+        if self.warned is None or self.has_left:
+            return False
+        warning = text, tuple(map(self._scope.name_of, category.__mro__[:-3])), file, line
+        if len(self.warned) >= _MOST_WARNINGS:
+            return warning in self.warned
+        self.warned.append(warning)
+        return True
 
     def returned_draws(self) -> dict[str, Any]:
         """The lent generators' states. They are the caller's again."""

@@ -124,8 +124,8 @@ class Direct:
         if model.options["batch"] and not route.promise_failure:
             if run.patches or run.rewritten or run.caller.has_called_back:
                 route.promise_failure = "it changes its arguments, or calls back"
-            # The caller's generators have gone back with the first of these.
-            own = run.results() if run.caller.has_drawn else results
+            # The caller's generators and warnings have gone back with the first of these.
+            own = run.results() if run.caller.has_drawn or run.has_warned else results
             route.lone = request.rows, own.structure, own.leaves
         if hasattr(observer, "program"):
             if model.unchecked is not None:

@@ -7,6 +7,7 @@ import importlib
 from collections.abc import AsyncGenerator, Coroutine, Generator, Iterator, Sequence
 from typing import Any, Callable
 
+from gpuslice._call import INFERENCE
 from gpuslice._errors import InvalidCall
 from gpuslice._exchange import Outcome, Received, own_copy
 from gpuslice._executor import draws, frameworks, named, operations
@@ -46,7 +47,7 @@ class Run:
         self.rewritten: Sequence[tuple[int, Any]] = ()
         # For each leaf of the results, the tensor that the model returned.
         self.outputs: list[Any] = []
-        self.has_other_tensors = False
+        self.has_other_tensors = self.has_warned = False
         # Whether there is one caller, which has generators to lend.
         self.may_ask = not route.is_named
         self._inputs = Flat(b"", (), ())
@@ -71,6 +72,7 @@ class Run:
         route, model, received = self._route, self._model, self._received
         outer, current.caller = current.caller, self.caller
         draws.thread.draws_on_host, draws.thread.may_ask = model.came_from_host, self.may_ask
+        self.caller.warned = [] if self.may_ask and not route.is_operation else None
         frameworks.prepare_thread()
         try:
             hooks: Sequence[Any] = ()
@@ -90,7 +92,7 @@ class Run:
             else:
                 is_itself = not route.member or (route.member == "forward" and not hasattr(target, "forward"))
                 function = target if is_itself else getattr(target, route.member)
-                with self._set_up(hooks) if hooks or route.autocast else _NOTHING, observer or _NOTHING:
+                with self._set_up(hooks) if hooks or route.modes else _NOTHING, observer or _NOTHING:
                     self.value = function(*received.args, **received.kwargs)
         except Closed:
             raise
@@ -112,7 +114,9 @@ class Run:
             for number, method, hook, options in hooks:
                 if number in self._model.state.objects:
                     stack.enter_context(getattr(self._parts.find(number), method)(hook, **options))
-            torch, wanted = import_torch(), dict(self._route.autocast)
+            torch, wanted = import_torch(), dict(self._route.modes)
+            if wanted.pop(INFERENCE, None) is not None:
+                stack.enter_context(torch.inference_mode())
             if wanted and self._model.is_module and self._route.on_card:
                 # The caller's is for the device where the plain model would be.
                 home = "cpu" if self._model.came_from_host else "cuda"
@@ -147,11 +151,13 @@ class Run:
             )
             return flat
         drawn = self.caller.returned_draws()
-        if self.error is not None or self.patches or self.rewritten or drawn:
-            value = Outcome(value, self._raised(), self.patches, self.rewritten, drawn)
+        warned, self.caller.warned = self.caller.warned or (), None
+        self.has_warned |= bool(warned)
+        if self.error is not None or self.patches or self.rewritten or drawn or warned:
+            value = Outcome(value, self._raised(), self.patches, self.rewritten, drawn, warned)
         elements = as_leaf(value)
         leaf = describe(elements)
-        if leaf is not None and not self._parts.is_part(value):
+        if leaf is not None and not self._parts.is_part(value) and not self._received.refer(value):
             flat, self.outputs = Flat(b"", (leaf,), [elements]), [value]
         else:
             flat = self._flatten(value)

@@ -8,7 +8,7 @@ import sys
 import threading
 from typing import Any
 
-from gpuslice._executor import draws, logs, state, surroundings
+from gpuslice._executor import caches, draws, logs, state, surroundings
 from gpuslice._tensors import loaded_torch, note_torch
 
 _is_ready = False
@@ -48,7 +48,9 @@ def _prepare(torch: Any) -> None:
 
 
 def prepare() -> None:
+    caches.prepare()
     draws.prepare()
+    logs.prepare_warnings()
     logs.prepare()
     surroundings.prepare()
     if loaded_torch() is None:

@@ -95,7 +95,8 @@ class Journal:
         new = {number: value for number, value in state.objects.items() if number >= state.first_new}
         pickler = _Pickler(pickled, self._scope, state)
         pickler.dump((state.signature, state.first_new))
-        pickler.dump((patches, new, {number: vars(change) for number, change in state.changes.items()}))
+        changes = {number: vars(change) for number, change in state.changes.items()}
+        pickler.dump((patches, new, changes, state.caches.saved()))
         pickler.dump(state.next_number)
         files = {number: file for number, file in self._files.items() if number in state.storages}
         due = state.unsaved | (files.keys() if len(set(files.values())) >= _MOST_FILES else set())
@@ -123,11 +124,13 @@ class Journal:
                 bytes_of(state.storages[number]).copy_(bytes_of(storage))
             else:
                 raise Unrestorable
-        patches, new, changes = unpickler.load()
+        patches, new, changes, cached = unpickler.load()
         for patch in patches:
             patch.apply()
         state.objects.update(new)
         state.next_number = unpickler.load()
         state.scan()
+        if not state.caches.restore(cached):
+            raise Unrestorable
         state.changes = {number: Change(**change) for number, change in changes.items()}
         state.unsaved = set()

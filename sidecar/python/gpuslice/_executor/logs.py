@@ -1,9 +1,14 @@
-"""What a shared model logs goes to its caller's handlers, at the levels that its sharer had set."""
+"""What a shared model logs goes to its caller's handlers, at the levels that its sharer had set.
+
+What any model warns of goes back with its results, so a replay warns as the recorded call did.
+"""
 
 from __future__ import annotations
 
+import functools
 import logging
 import threading
+import warnings
 from typing import Any
 
 from gpuslice import _callbacks
@@ -34,6 +39,28 @@ def _fields(record: logging.LogRecord) -> dict[str, Any]:
     if record.exc_info:
         fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
     return {name: value if type(value) in VALUES else str(value) for name, value in fields.items()}
+
+
+def prepare_warnings() -> None:
+    """The filters that count are the caller's, and those that the model adds."""
+    usual = warnings.showwarning
+
+    @functools.lru_cache(maxsize=1024)
+    def show_once(text: str, category: type[Warning], file: str, line: int) -> None:
+        if not issubclass(category, (DeprecationWarning, PendingDeprecationWarning, ImportWarning)):
+            usual(text, category, file, line)
+
+    def show(
+        message: Any, category: Any, filename: str, lineno: int, file: Any = None, line: Any = None
+    ) -> None:
+        caller, warning = current.caller, (str(message), category, filename, lineno)
+        if caller is None or not caller.note_warning(*warning):
+            show_once(*warning)
+
+    warnings.simplefilter("always")
+    # The collector raises these, in whichever call it happens to run.
+    warnings.simplefilter("ignore", ResourceWarning)
+    warnings.showwarning = show
 
 
 def prepare() -> None:

@@ -69,6 +69,13 @@ def _convert(state: State, target: Any, dtype: Any) -> None:
     target.to(dtype)
 
 
+def _overrides(state: State, target: Any, name: str) -> bool:
+    """Whether it has something of its own in place of this method of `nn.Module`."""
+    found = getattr(target, name, None)
+    usual = getattr(loaded_torch().nn.Module, name) if is_module(target) else None
+    return getattr(found, "__func__", found) is not usual
+
+
 def _parameters(state: State, target: Any, *args: Any, **kwargs: Any) -> list[tuple[str, int]]:
     found = target.named_parameters(*args, **kwargs) if hasattr(target, "named_parameters") else ()
     return [(name, state.numbers[id(each)]) for name, each in found]
@@ -113,6 +120,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "?!call": lambda state, target, name, /, *args, **kwargs: getattr(target, name)(*args, **kwargs),
     "?!change": _change,
     "?is module": lambda state, target: is_module(target),
+    "?overrides": _overrides,
     "?fetch": lambda state, target: target,
     "?copy": lambda state, target: Copy(target),
     "?read": lambda state, tensor, view: Copy(_view(tensor, view)),

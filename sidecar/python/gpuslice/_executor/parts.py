@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import copy
+import enum
 import inspect
 from typing import Any
 
@@ -40,7 +41,8 @@ class Parts:
 
     def is_part(self, value: Any) -> bool:
         if self._state.numbers.get(id(value), self.first_new) < self.first_new:
-            return True
+            # The caller has that member too, and tests for it with `is`.
+            return not issubclass(type(value), enum.Enum)
         return is_tensor(value) and self._holder(value) is not None
 
     def _holder(self, tensor: Any) -> Any:

@@ -46,7 +46,7 @@ class Route:
         # For each leaf, its keyword or position, unless the structure says that.
         self.places: Sequence[int | str] | None = None
         self.is_named = not header
-        self.number, self.member, keywords, self.autocast, self._were_on_card = json.loads(
+        self.number, self.member, keywords, self.modes, self._were_on_card = json.loads(
             header or '[0, "", null, [], []]'
         )
         if self.is_named:

@@ -82,7 +82,9 @@ class Served:
         """After the model's code has run, and before its caller hears of that."""
         changed = self.state.check(large_too=is_deliberate)
         self._follow(changed, share)
-        if self.state.large and not is_deliberate:
+        if is_deliberate:
+            self.unchecked = None
+        elif self.state.has_large:
             self.unchecked = share
         if self.is_unsaved and (self._saves_quickly or is_deliberate):
             self.save()

@@ -7,20 +7,19 @@ in every executor, so proxies and the journal can name them.
 from __future__ import annotations
 
 import enum
-import gc
+import functools
 import operator
+import weakref
 import zlib
 from typing import Any
 
-from gpuslice._kinds import is_constant
+from gpuslice._executor.caches import Caches
 from gpuslice._objects import Change, Graph, Node
 from gpuslice._scope import Scope
-from gpuslice._tensors import bytes_of, is_dense, is_lazy, loaded_torch
+from gpuslice._tensors import bytes_of, is_dense, is_lazy, loaded_torch, numpy_of
 
 # Up to this many bytes of buffers, and of other objects with hidden contents, are compared after every call.
 _COMPARED = 1 << 20
-
-_MOST_CACHED = 32
 
 _version = operator.attrgetter("_version")
 
@@ -48,31 +47,12 @@ def _geometry(tensor: Any) -> tuple[Any, ...]:
     )
 
 
-class _CachedResults:
-    """What the user's small caches hold, such as the result of `get_settings()`. A cache may fill unseen."""
+def _checksum(storage: Any) -> int:
+    return zlib.crc32(numpy_of(bytes_of(storage)).data)
 
-    def __init__(self, caches: list[Any]) -> None:
-        self._caches = caches
-        self._note()
 
-    def _results(self) -> list[Any]:
-        small = [each for each in self._caches if each.cache_info().currsize <= _MOST_CACHED]
-        # Nothing else shows a cache's contents. One without a bound keeps them in a dict.
-        parts = [part for each in small for part in gc.get_referents(each) if part is not vars(each)]
-        results = [held for part in parts for held in (part.values() if type(part) is dict else [part])]
-        return [each for each in results if not is_constant(type(each))]
-
-    def _note(self) -> None:
-        self._held = self._results()
-        self._graph = Graph(tuple(self._held), code=False)
-
-    def have_changed(self) -> bool:
-        if not self._caches:
-            return False
-        has_changed = bool(self._graph.changes(()))
-        if has_changed or set(map(id, self._results())) != set(map(id, self._held)):
-            self._note()
-        return has_changed
+# For each storage on the host, the state that last had it.
+_holders: weakref.WeakValueDictionary[int, State] = weakref.WeakValueDictionary()
 
 
 class State:
@@ -85,28 +65,51 @@ class State:
         # How each of the first objects differs from how it was loaded, and the storages not yet saved.
         self.changes: dict[int, Change] = {}
         self.unsaved: set[int] = set()
+        # The checksum of each storage that numpy has seen. A write through an array leaves no other trace.
+        self._exposed: dict[int, int] = {}
+        self.caches = Caches([])
         self.scan()
+        self.caches = Caches(self.graph.caches)
         self.unsaved.clear()
         self.first_new = self.next_number
         self.signature = zlib.crc32(" ".join(type(each).__name__ for each in self.objects.values()).encode())
 
     def scan(self) -> None:
         self.graph = Graph((self._root, *self._scope.modules.values(), *self._scope.kept), code=True)
-        self._cached = _CachedResults(self.graph.caches)
+        self.caches.follow(self.graph.caches)
         known = {id(value): number for number, value in self.objects.items()}
         self.objects = {0: self._root}
         for key, node in self.graph.nodes.items():
             self.objects[known[key] if key in known else self.new_number()] = node.value
         self.numbers = {id(value): number for number, value in self.objects.items()}
         self._small: list[Node] = []
-        self.large: list[Node] = []
+        self._large: list[Node] = []
         budget = _COMPARED
         for node in sorted(
             self.graph.opaque, key=lambda node: node.fingerprint[0] if node.fingerprint else 0
         ):
             budget -= node.fingerprint[0] if node.fingerprint else 0
-            (self._small if budget >= 0 else self.large).append(node)
+            (self._small if budget >= 0 else self._large).append(node)
         self._scan_tensors()
+
+    @property
+    def has_large(self) -> bool:
+        """Whether some of it is too large to compare after every call."""
+        return bool(self._large) or (bool(self._exposed) and self._exposes_much())
+
+    def _exposes_much(self) -> bool:
+        return sum(self.storages[number].nbytes() for number in list(self._exposed)) > _COMPARED
+
+    def expose(self, storage: Any) -> None:
+        number, _ = self.by_storage.get(storage._cdata, (None, None))
+        if number is not None and number not in self._exposed:
+            self._exposed[number] = _checksum(storage)
+
+    def _check_exposed(self) -> set[int]:
+        before = self._exposed.copy()
+        now = {number: _checksum(self.storages[number]) for number in before}
+        self._exposed.update(now)
+        return {number for number in now if now[number] != before[number]}
 
     def new_number(self) -> int:
         self.next_number += 1
@@ -128,6 +131,8 @@ class State:
                 if storage._cdata not in known:
                     self.unsaved.add(number)
             self.by_storage[storage._cdata][1].append(tensor)
+        self._exposed = {number: was for number, was in self._exposed.items() if number in self.storages}
+        _holders.update({each._cdata: self for each in self.storages.values() if each.device.type == "cpu"})
         self._geometries = list(map(_geometry, self._dense))
         self.note_tensors()
 
@@ -159,9 +164,11 @@ class State:
 
     def check(self, large_too: bool, buffers_too: bool = True) -> Changed:
         """What has changed since the last check. Comparing buffers waits for the card."""
-        changes = self.graph.changes(self._small + self.large if large_too else self._small)
+        changes = self.graph.changes(self._small + self._large if large_too else self._small)
         written = self._check_tensors(changes, buffers_too) if self.graph.tensors else set()
-        is_more = self._cached.have_changed() or bool(changes)
+        if self._exposed and (large_too or not self._exposes_much()):
+            written |= self._check_exposed()
+        is_more = self.caches.have_changed() or bool(changes)
         if not is_more and not written:
             return Changed.NOTHING
         self.unsaved |= written
@@ -202,12 +209,21 @@ class State:
 
 
 def prepare_torch(torch: Any) -> None:
-    """A write through `.data` then counts as one to the tensor."""
-    usual = torch.Tensor.data
+    """A write through `.data` or `.numpy()` then counts as one to the tensor."""
+    usual, usual_numpy = torch.Tensor.data, torch.Tensor.numpy
+
+    @functools.wraps(usual_numpy)
+    def numpy(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        array = usual_numpy(tensor, *args, **kwargs)
+        storage = tensor.untyped_storage()
+        if (state := _holders.get(storage._cdata)) is not None:
+            state.expose(storage)
+        return array
 
     def assign(tensor: Any, value: Any) -> None:
         Rebindings.count += 1
         usual.__set__(tensor, value)
 
+    torch.Tensor.numpy = numpy
     torch.Tensor.data = property(torch.Tensor.detach, assign)
     torch.nn.parameter.UninitializedTensorMixin.data = property(usual.__get__, assign)
