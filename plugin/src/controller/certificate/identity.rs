@@ -13,8 +13,6 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
 use tokio_rustls::rustls::{RootCertStore, ServerConfig};
-use yasna::tags::TAG_UTCTIME;
-use yasna::{ASN1Result, BERReader};
 
 const CERTIFICATE: &str = "tls.crt";
 const KEY: &str = "tls.key";
@@ -61,9 +59,8 @@ impl Identity {
 
     pub fn expiry(&self) -> anyhow::Result<OffsetDateTime> {
         let certificate = CertificateDer::from_pem_slice(&self.certificate)?;
-        // RFC 5280, 4.1: a certificate opens with its signed part, whose fifth field is the validity.
-        let validity = field(&field(&certificate, 0)?, 4)?;
-        Ok(yasna::parse_der(&field(&validity, 1)?, read_time)?)
+        let (_, parsed) = x509_parser::parse_x509_certificate(&certificate)?;
+        Ok(parsed.validity().not_after.to_datetime())
     }
 
     #[expect(deprecated, reason = "ring has no post-quantum key exchange, but calls stay inside the cluster")]
@@ -83,19 +80,6 @@ impl Identity {
             .with_client_cert_verifier(verifier)
             .with_single_cert(chain, PrivateKeyDer::from_pem_slice(&self.key)?)?;
         Ok(Arc::new(config).into())
-    }
-}
-
-fn field(sequence: &[u8], index: usize) -> anyhow::Result<Vec<u8>> {
-    let fields = yasna::parse_der(sequence, |reader| reader.collect_sequence_of(|field| field.read_der()))?;
-    fields.into_iter().nth(index).context("it is not an X.509 version 3 certificate")
-}
-
-fn read_time(reader: BERReader) -> ASN1Result<OffsetDateTime> {
-    if reader.lookahead_tag()? == TAG_UTCTIME {
-        Ok(*reader.read_utctime()?.datetime())
-    } else {
-        Ok(*reader.read_generalized_time()?.datetime())
     }
 }
 
