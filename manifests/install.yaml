@@ -306,6 +306,8 @@ spec:
             - "--pod-resources-dir=/var/lib/kubelet/pod-resources"
             - "--pods-dir=/run/gpuslice-pods"
             - "--builds-dir=/var/lib/gpuslice"
+            - "--device-dir=/dev"
+            - --device-view=/run/host-devices
           ports:
             - {name: metrics, containerPort: 19478}
           env:
@@ -340,7 +342,14 @@ spec:
             - {name: pod-resources, mountPath: "/var/lib/kubelet/pod-resources", readOnly: true}
             - {name: pods, mountPath: "/run/gpuslice-pods"}
             - {name: builds, mountPath: "/var/lib/gpuslice"}
+            - {name: devices, mountPath: /run/host-devices, readOnly: true}
+            # Says "all" to a runtime that distrusts the variable, as Bottlerocket's does.
+            - {name: all-cards, mountPath: /var/run/nvidia-container-devices/all}
       volumes:
+        - name: all-cards
+          hostPath: {path: /dev/null}
+        - name: devices
+          hostPath: {path: "/dev", type: Directory}
         - name: device-plugins
           hostPath: {path: "/var/lib/kubelet/device-plugins", type: Directory}
         - name: pod-resources

@@ -25,7 +25,9 @@ driver:
   cdiKind: nvidia.com/gpu
   # For device-nodes, the host's folder with libcuda.so.1 and libnvidia-ml.so.1.
   libraryDir: ""
-  # For device-nodes, the host's folder with nvidiactl, nvidia-uvm and nvidia0.
+  # For device-nodes, the host's nvidia-smi, such as /usr/bin/nvidia-smi. Empty means that pods get none.
+  smi: ""
+  # For device-nodes and nvidia-runtime, the host's folder with nvidiactl, nvidia-uvm and nvidia0.
   deviceDir: /dev
 
 # The device plugin, one on each node.

@@ -66,6 +66,11 @@ def test_an_images_wish_to_see_every_card_is_overridden(running):
         running.exec("p", *WORKLOAD, "fill", container="bystander")
 
 
+def test_cuda_is_where_triton_looks_for_it(running):
+    script = "cd $TRITON_LIBCUDA_PATH && ls libcuda.so libcuda.so.1"
+    assert running.exec("p", "sh", "-c", script).split() == ["libcuda.so", "libcuda.so.1"]
+
+
 def test_the_sidecars_metrics_show_the_budget_and_its_use(running):
     def mib(metric):
         return running.metrics("p", "gpuslice").value(metric) / 2**20

@@ -10,6 +10,10 @@
 {{- if and (ne $driver.handover "nvidia-runtime") $driver.runtimeKind }}
 {{- fail "driver.runtimeKind is for NVIDIA's runtime: leave it empty, or set driver.handover=nvidia-runtime" }}
 {{- end }}
+{{- if and (ne $driver.handover "device-nodes") $driver.smi }}
+{{- fail "driver.smi is for driver.handover=device-nodes: the other ways bring nvidia-smi with them" }}
+{{- end }}
+{{- $runtime := eq $driver.handover "nvidia-runtime" }}
 {{- if and $audit.evict (not $audit.enabled) }}
 {{- fail "node.audit.evict needs node.audit.enabled" }}
 {{- end }}
@@ -68,7 +72,13 @@ spec:
             - {{ print "--builds-dir=" $paths.builds | quote }}
             {{- if $driver.libraryDir }}
             - {{ print "--driver-dir=" $driver.libraryDir | quote }}
+            {{- end }}
             - {{ print "--device-dir=" $driver.deviceDir | quote }}
+            {{- if $runtime }}
+            - --device-view=/run/host-devices
+            {{- end }}
+            {{- with $driver.smi }}
+            - {{ print "--smi=" . | quote }}
             {{- end }}
             {{- with $driver.runtimeKind }}
             - {{ print "--runtime-kind=" . | quote }}
@@ -109,7 +119,26 @@ spec:
             {{- if $driver.libraryDir }}
             - {name: driver, mountPath: {{ quote $driver.libraryDir }}, readOnly: true}
             {{- end }}
+            {{- if $runtime }}
+            - {name: devices, mountPath: /run/host-devices, readOnly: true}
+            {{- end }}
+            # Says "all" to a runtime that distrusts the variable, as Bottlerocket's does.
+            - {name: all-cards, mountPath: /var/run/nvidia-container-devices/all}
+            {{- if $driver.smi }}
+            # The kubelet then reports a wrong path here, and not at every pod.
+            - {name: smi, mountPath: /run/nvidia-smi, readOnly: true}
+            {{- end }}
       volumes:
+        - name: all-cards
+          hostPath: {path: /dev/null}
+        {{- if $runtime }}
+        - name: devices
+          hostPath: {path: {{ quote $driver.deviceDir }}, type: Directory}
+        {{- end }}
+        {{- with $driver.smi }}
+        - name: smi
+          hostPath: {path: {{ quote . }}, type: File}
+        {{- end }}
         - name: device-plugins
           hostPath: {path: {{ quote $paths.devicePlugins }}, type: Directory}
         - name: pod-resources

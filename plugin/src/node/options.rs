@@ -18,9 +18,15 @@ pub struct Options {
     /// instead of asking NVIDIA's runtime
     #[arg(long)]
     pub driver_dir: Option<PathBuf>,
-    /// With --driver-dir, the folder of the host's device nodes
+    /// The folder of the host's device nodes
     #[arg(long, default_value = "/dev")]
     pub device_dir: PathBuf,
+    /// Where this plugin sees that folder. Beside NVIDIA's runtime, it hands over the nodes that it finds there
+    #[arg(long, conflicts_with_all = ["cdi_kind", "driver_dir"])]
+    pub device_view: Option<PathBuf>,
+    /// With --driver-dir, the host's nvidia-smi, to hand over too
+    #[arg(long, requires = "driver_dir", conflicts_with = "cdi_kind")]
+    pub smi: Option<PathBuf>,
     /// Hand over each card as the CDI device KIND=UUID, such as nvidia.com/gpu
     #[arg(long, value_name = "KIND", value_parser = parse_kind)]
     pub cdi_kind: Option<String>,
