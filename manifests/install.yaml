@@ -291,6 +291,15 @@ spec:
       tolerations:
         - key: nvidia.com/gpu
           operator: Exists
+      # The plugin keeps the driver open, so it leaves while the GPU Operator changes the driver or MIG.
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - key: nvidia.com/gpu.deploy.client
+                    operator: NotIn
+                    values: [paused-for-driver-upgrade, paused-for-mig-change]
       containers:
         - name: node
           image: "gpuslice:0.1.0"

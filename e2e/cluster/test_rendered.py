@@ -27,3 +27,11 @@ def test_the_plugin_asks_for_every_card_by_a_mount_as_bottlerocket_wants():
     node = render("node.yaml", example("eks"))
     assert "{name: all-cards, mountPath: /var/run/nvidia-container-devices/all}" in node
     assert re.search(r"name: all-cards\n *hostPath: \{path: /dev/null\}", node)
+
+
+def test_the_gpu_operator_can_take_the_plugin_off_a_node_for_a_driver_upgrade():
+    selector = render("node.yaml", example("gpu-operator")).partition("nodeSelector:")[2]
+    assert 'nvidia.com/gpu.deploy.client: "true"' in selector and 'gpuslice.io/enabled: "true"' in selector
+    assert re.search(
+        r"gpu.deploy.client\n *operator: NotIn\n *values: .paused-for-driver-upgrade", render("node.yaml")
+    )

@@ -47,6 +47,15 @@ spec:
       runtimeClassName: {{ quote . }}
       {{- end }}
       {{- include "gpuslice.placement" (list . .Values.node) | nindent 6 }}
+      # The plugin keeps the driver open, so it leaves while the GPU Operator changes the driver or MIG.
+      affinity:
+        nodeAffinity:
+          requiredDuringSchedulingIgnoredDuringExecution:
+            nodeSelectorTerms:
+              - matchExpressions:
+                  - key: nvidia.com/gpu.deploy.client
+                    operator: NotIn
+                    values: [paused-for-driver-upgrade, paused-for-mig-change]
       containers:
         - name: node
           image: {{ include "gpuslice.image" . | quote }}
