@@ -36,6 +36,8 @@ node:
   holdBack: ""
   # The RuntimeClass of NVIDIA's runtime, where it is not the node's default.
   runtimeClassName: ""
+  # Where SELinux is enforced, the type that lets the plugin reach the kubelet and label pods' folders, such as spc_t.
+  seLinuxType: ""
   # The labels of the nodes to run on. Helm adds yours to this one; set it to null to drop it.
   nodeSelector:
     gpuslice.io/enabled: "true"

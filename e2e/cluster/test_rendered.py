@@ -35,3 +35,11 @@ def test_the_gpu_operator_can_take_the_plugin_off_a_node_for_a_driver_upgrade():
     assert re.search(
         r"gpu.deploy.client\n *operator: NotIn\n *values: .paused-for-driver-upgrade", render("node.yaml")
     )
+
+
+def test_on_openshift_the_plugin_has_its_type_and_rights_and_the_scheduler_no_fixed_user():
+    openshift = [example("openshift"), "--api-versions=security.openshift.io/v1"]
+    assert 'seLinuxOptions: {type: "spc_t", level: s0}' in render("node.yaml", *openshift)
+    assert "securitycontextconstraints" in render("node-rbac.yaml", *openshift)
+    assert "securitycontextconstraints" not in render("node-rbac.yaml")
+    assert "runAsUser" not in render("controller.yaml", *openshift)

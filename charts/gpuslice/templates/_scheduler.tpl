@@ -19,7 +19,10 @@
     {{- toYaml .Values.scheduler.resources | nindent 4 }}
   terminationMessagePolicy: FallbackToLogsOnError
   securityContext:
+    {{- /* OpenShift chooses the user, and refuses any other. */}}
+    {{- if not (.Capabilities.APIVersions.Has "security.openshift.io/v1") }}
     runAsUser: 65532
+    {{- end }}
     {{- include "gpuslice.restricted" . | nindent 4 }}
   volumeMounts:
     - {name: scheduler, mountPath: /etc/gpuslice, readOnly: true}

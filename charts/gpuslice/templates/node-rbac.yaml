@@ -20,6 +20,12 @@ rules:
   - apiGroups: [""]
     resources: [events]
     verbs: [create]
+  {{- if .Capabilities.APIVersions.Has "security.openshift.io/v1" }}
+  - apiGroups: [security.openshift.io]
+    resources: [securitycontextconstraints]
+    resourceNames: [privileged]
+    verbs: [use]
+  {{- end }}
   {{- if .Values.node.audit.evict }}
   - apiGroups: [""]
     resources: [pods/eviction]

@@ -119,6 +119,10 @@ spec:
             # These two let it read and remove what a pod's users left in the pod's folder.
             capabilities: {drop: [ALL], add: [DAC_OVERRIDE, FOWNER]}
             seccompProfile: {type: RuntimeDefault}
+            {{- with .Values.node.seLinuxType }}
+            # With no categories, so that every pod can read the files that the plugin makes for it.
+            seLinuxOptions: {type: {{ quote . }}, level: s0}
+            {{- end }}
           # Each folder keeps its host path, because the plugin names files in them to the kubelet.
           volumeMounts:
             - {name: device-plugins, mountPath: {{ quote $paths.devicePlugins }}}

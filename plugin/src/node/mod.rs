@@ -28,6 +28,7 @@ mod preference;
 mod registration;
 mod resource;
 mod rivals;
+mod selinux;
 mod service;
 mod slice;
 mod store;
@@ -111,6 +112,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
 
 async fn start(options: &Options) -> anyhow::Result<Node> {
     let driver = Driver::chosen_by(options)?;
+    selinux::share(&options.builds_dir, usize::MAX);
+    // Deeper down are the pods' own files.
+    selinux::share(&options.pods_dir, 1);
     let build = install::install(&options.prefix, &options.builds_dir)?;
     tracing::info!("the shim is in {}", build.display());
     let store = Store::open(&options.pods_dir, &options.builds_dir, options.slice_size)
