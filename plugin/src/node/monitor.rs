@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, bail};
 use gpuslice_api::{Bytes, CardUuid};
 use nvml_wrapper::bitmasks::event::EventTypes;
+use nvml_wrapper::enum_wrappers::device::ComputeMode;
 use nvml_wrapper::enums::device::{SampleValue, UsedGpuMemory};
 use nvml_wrapper::enums::event::XidError;
 use nvml_wrapper::error::NvmlError;
@@ -94,6 +95,9 @@ fn read(device: &Device) -> anyhow::Result<Card> {
     if optional(device.mig_mode())?.is_some_and(|mode| mode.current != 0) {
         return skipped(card, "it is in MIG mode; turn that off to share it");
     }
+    if let Some(reason) = optional(device.compute_mode())?.and_then(forbids_sharing) {
+        return skipped(card, reason);
+    }
     let Some(memory) = optional(device.memory_info())? else {
         return skipped(card, "the driver does not tell the size of its memory");
     };
@@ -111,6 +115,18 @@ fn read(device: &Device) -> anyhow::Result<Card> {
         card.condition = Condition::Unhealthy("the driver asks for a reset of it, or a reboot".into());
     }
     Ok(card)
+}
+
+fn forbids_sharing(mode: ComputeMode) -> Option<&'static str> {
+    match mode {
+        ComputeMode::Default => None,
+        ComputeMode::ExclusiveThread | ComputeMode::ExclusiveProcess => {
+            Some("its compute mode allows one process; run `nvidia-smi --compute-mode=DEFAULT` to share it")
+        }
+        ComputeMode::Prohibited => {
+            Some("its compute mode allows no process; run `nvidia-smi --compute-mode=DEFAULT` to share it")
+        }
+    }
 }
 
 /// Tells a query that this card or driver lacks from one that failed.
@@ -149,4 +165,15 @@ fn drain(set: &EventSet, mut note: impl FnMut(u64)) -> bool {
         }
     }
     true
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_default_compute_mode_can_be_shared() {
+        let modes = [ComputeMode::Default, ComputeMode::ExclusiveProcess, ComputeMode::Prohibited];
+        assert_eq!(modes.map(|mode| forbids_sharing(mode).is_none()), [true, false, false]);
+    }
 }
