@@ -30,6 +30,7 @@ mod pod_resources {
 }
 
 const SOCKET: &str = "kubelet.sock";
+const DRA_DRIVER: &str = "gpu.nvidia.com";
 const CALL_TIMEOUT: Duration = Duration::from_secs(10);
 const RATE_PAUSE: Duration = Duration::from_millis(20);
 /// PodResources wraps each id in an entry of its own, so its list can be larger than the one we offer.
@@ -146,8 +147,19 @@ fn holder(pod: &pod_resources::Pod) -> Holder {
         pod: format!("{}/{}", pod.namespace, pod.name),
         slices: held(Resource::Slices),
         tokens: held(Resource::Access),
-        foreign: foreign(devices()),
+        foreign: foreign(devices()).into_iter().chain(claimed(pod)).collect(),
     }
+}
+
+/// The cards that a pod has through NVIDIA's DRA driver, which calls the card of /dev/nvidia3 `gpu-3`.
+fn claimed(pod: &pod_resources::Pod) -> impl Iterator<Item = Foreign> {
+    let claims = pod.containers.iter().flat_map(|container| &container.claims);
+    claims.flat_map(|claim| &claim.devices).filter(|device| device.driver == DRA_DRIVER).filter_map(
+        |device| {
+            let id = format!("nvidia{}", device.name.strip_prefix("gpu-")?);
+            Some(Foreign { resource: format!("a ResourceClaim of {DRA_DRIVER}"), id })
+        },
+    )
 }
 
 fn foreign<'a>(devices: impl Iterator<Item = &'a pod_resources::Devices>) -> Vec<Foreign> {
@@ -179,5 +191,20 @@ impl Mount {
             in_container: in_container.display().to_string(),
             read_only,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::pod_resources::{Claim, Claimed, Container, Pod};
+    use super::*;
+
+    #[test]
+    fn a_card_that_nvidias_dra_driver_gave_is_foreign_and_another_makers_is_not() {
+        let devices = [("gpu.nvidia.com", "gpu-3"), ("gpu.example.com", "gpu-0")];
+        let devices = devices.map(|(driver, name)| Claimed { driver: driver.into(), name: name.into() });
+        let container = Container { claims: vec![Claim { devices: devices.into() }], ..Container::default() };
+        let foreign = holder(&Pod { containers: vec![container], ..Pod::default() }).foreign;
+        assert_eq!(foreign.iter().map(|device| &device.id).collect::<Vec<_>>(), ["nvidia3"]);
     }
 }
