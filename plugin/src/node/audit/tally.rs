@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use gpuslice_api::{Bytes, CardUuid};
-use gpuslice_ledger::{Summary, Usage};
+use gpuslice_ledger::{Note, Summary, Usage};
 
 use super::process::Process;
 use crate::node::cards::Card;
@@ -13,6 +13,8 @@ use crate::node::store::Entry;
 /// A card's total is a few MiB more than its processes' figures, for each of them and for none.
 const UNLISTED_EACH: Bytes = Bytes::mib(16);
 const UNLISTED_ALWAYS: Bytes = Bytes::mib(64);
+/// How far the shim's estimate of what the driver takes for one process may fall short.
+const ESTIMATE_ERROR: Bytes = Bytes::mib(256);
 
 #[derive(Default)]
 pub struct Findings {
@@ -82,7 +84,7 @@ pub fn tally(
         let audited = cards.iter().map(|card| (card.uuid, held_by(Some(index), card))).collect();
         let own = seen.iter().filter(|(_, process)| process.entry == Some(index));
         PodFindings {
-            shares: shares(&entry, &ledger, audited),
+            shares: shares(&entry, &ledger, audited, tolerance(&ledger, own.clone().count())),
             unenforced: unenforced(own, &ledger),
             entry,
             ledger,
@@ -93,13 +95,23 @@ pub fn tally(
     Findings { looked: true, cards, pods }
 }
 
+/// Older drivers tell a container nothing of its own processes, so the shim estimates. A ledger cannot claim
+/// that for more processes than the pod has `on_cards`.
+fn tolerance(ledger: &Result<Summary, String>, on_cards: usize) -> Bytes {
+    let slots = ledger.iter().flat_map(|summary| &summary.snapshot.processes);
+    ESTIMATE_ERROR.times(slots.filter(|slot| slot.notes.has(Note::Estimated)).count().min(on_cards) as u64)
+}
+
 fn shares(
     entry: &Entry,
     ledger: &Result<Summary, String>,
     mut audited: BTreeMap<CardUuid, Bytes>,
+    tolerance: Bytes,
 ) -> Vec<Share> {
-    let share =
-        |uuid, budget, usage, audited| Share { uuid, budget, usage, audited, is_over: audited > budget };
+    let share = |uuid, budget: Bytes, usage, audited| {
+        let allowed = if budget.is_zero() { budget } else { budget + tolerance };
+        Share { uuid, budget, usage, audited, is_over: audited > allowed }
+    };
     let granted = entry.grant.cards().iter().enumerate().map(|(index, card)| {
         let usage = ledger.as_ref().ok().and_then(|summary| summary.cards.get(index).copied());
         share(card.uuid, card.bytes, usage, audited.remove(&card.uuid).unwrap_or_default())

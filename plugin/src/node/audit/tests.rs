@@ -1,5 +1,5 @@
 use gpuslice_api::{Bytes, CardGrant, CardUuid, Grant};
-use gpuslice_ledger::{State, Summary, Usage};
+use gpuslice_ledger::{Note, State, Summary, Usage};
 
 use super::process::Process;
 use super::verdict::{OVER_BUDGET, REFUSED, UNENFORCED};
@@ -16,6 +16,7 @@ struct Scene {
     slots: Vec<u32>,
     charged: u64,
     refusals: u64,
+    notes: Vec<Note>,
     /// The pod's processes as NVML lists them: their own pids and MiB.
     own: Vec<(u32, u64)>,
     stranger: u64,
@@ -44,6 +45,7 @@ impl Scene {
             pid,
             command: "/bin/train --token=secret".into(),
             state: Some(State::Running),
+            notes: self.notes.iter().copied().collect(),
             ..Default::default()
         }));
         let grant = Grant::new(vec![CardGrant { uuid: CardUuid([0; 16]), bytes: Bytes::mib(1000) }]).unwrap();
@@ -136,4 +138,14 @@ fn a_message_names_a_few_programs_as_text_and_none_of_their_arguments() {
         "{refused}"
     );
     assert!(unenforced.contains(r#""static\n" (pid 7)"#), "{unenforced}");
+}
+
+#[test]
+fn an_estimate_that_falls_a_little_short_is_no_offence_but_still_lowers_the_offer() {
+    let estimated = |mib| Scene { notes: vec![Note::Estimated], slots: vec![1, 2, 3], ..Scene::honest(mib) };
+    assert_eq!(
+        (actions(Some(SECOND), &[(&estimated(1200), 10)]), estimated(1200).outside()),
+        (vec![], [0, 200])
+    );
+    assert_eq!(actions(None, &[(&estimated(1300), 10)]), [(2, OVER_BUDGET)]);
 }
