@@ -1,5 +1,5 @@
 use gpuslice_api::{Bytes, CardGrant, CardUuid, Grant};
-use gpuslice_ledger::{Note, State, Summary, Usage};
+use gpuslice_ledger::{Blocker, Holding, Note, State, Summary, Usage};
 
 use super::process::Process;
 use super::verdict::{OVER_BUDGET, REFUSED, UNENFORCED};
@@ -148,4 +148,18 @@ fn an_estimate_that_falls_a_little_short_is_no_offence_but_still_lowers_the_offe
         (vec![], [0, 200])
     );
     assert_eq!(actions(None, &[(&estimated(1300), 10)]), [(2, OVER_BUDGET)]);
+}
+
+#[test]
+fn a_refusal_says_why_reclaim_could_not_help() {
+    let message = |slots: Vec<u32>| {
+        let mut findings = Scene { slots, ..Scene::default() }.findings();
+        for slot in &mut findings.pods[0].ledger.as_mut().unwrap().snapshot.processes {
+            slot.cards.push(Holding { total: Bytes::mib(400), ..Holding::default() });
+            slot.blockers = (slot.pid == 2).then_some(Blocker::HostMemory).into_iter().collect();
+        }
+        wording::refused(&findings.pods[0], 1)
+    };
+    assert!(message(vec![1]).contains("No other process holds memory"));
+    assert!(message(vec![1, 2]).contains(r#"Reclaim cannot park "train" (pid 2) for host-memory."#));
 }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::time::Duration;
 
 use gpuslice_api::Bytes;
-use gpuslice_ledger::LedgerError;
+use gpuslice_ledger::{Blocker, LedgerError};
 
 use super::tally::PodFindings;
 
@@ -33,9 +33,24 @@ pub fn refused(pod: &PodFindings, count: u64) -> String {
         format!("{count} requests for GPU memory were")
     };
     format!(
-        "{requests} refused as out of memory. The pod now holds {cards}{holders}. Raise the annotation \
-         gpuslice.io/memory, or run `gpuslice status` in the pod to see what could not be reclaimed."
+        "{requests} refused as out of memory. The pod now holds {cards}{holders}.{} Raise the \
+         annotation gpuslice.io/memory, or run `gpuslice status` in the pod for more.",
+        hindrances(pod)
     )
+}
+
+/// Why reclaim could not help, as far as the ledger still shows it.
+fn hindrances(pod: &PodFindings) -> String {
+    let slots = pod.ledger.iter().flat_map(|summary| &summary.snapshot.processes);
+    let holders: Vec<_> = slots.filter(|slot| slot.state.is_some() && !slot.total().is_zero()).collect();
+    if holders.len() == 1 {
+        return " No other process holds memory that could be reclaimed.".into();
+    }
+    let blocked = list(holders.iter().filter(|slot| !slot.blockers.is_empty()).map(|slot| {
+        let causes: Vec<_> = slot.blockers.iter().map(Blocker::name).collect();
+        format!("{} for {}", process(&slot.command, slot.pid), causes.join(" and "))
+    }));
+    if blocked.is_empty() { blocked } else { format!(" Reclaim cannot park {blocked}.") }
 }
 
 pub fn unenforced(pod: &PodFindings) -> String {
