@@ -3,6 +3,7 @@
 //! Running pods have the shim mapped, and their containers restart with the paths that they were first
 //! given. So each build has a folder named after its content, and no file in it is ever replaced.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -12,6 +13,9 @@ use ring::digest;
 
 use super::files;
 use crate::layout::Part;
+
+/// How much of its content's hash names a build.
+const NAME_BYTES: usize = 8;
 
 /// A file's place in a build, its content and its mode.
 type File = (PathBuf, Vec<u8>, u32);
@@ -38,6 +42,20 @@ pub fn install(prefix: &Path, builds: &Path) -> anyhow::Result<PathBuf> {
     Ok(build)
 }
 
+/// Deletes the builds beside `own` that are not `in_use`.
+pub fn prune(own: &Path, in_use: &BTreeSet<String>) -> anyhow::Result<()> {
+    for entry in fs::read_dir(own.parent().unwrap_or(own))? {
+        let entry = entry?;
+        let name = entry.file_name().display().to_string();
+        let is_build = name.len() == 2 * NAME_BYTES && name.bytes().all(|digit| digit.is_ascii_hexdigit());
+        if is_build && !in_use.contains(&name) {
+            fs::remove_dir_all(entry.path()).with_context(|| format!("cannot remove the build {name}"))?;
+            tracing::info!("removed the build {name}, which no pod uses");
+        }
+    }
+    Ok(())
+}
+
 /// Adds the file at `place`, or every file under it.
 fn gather(prefix: &Path, place: PathBuf, contents: &mut Vec<File>) -> anyhow::Result<()> {
     let source = prefix.join(&place);
@@ -60,7 +78,7 @@ fn version(contents: &[File]) -> String {
         hash.update(&part.len().to_le_bytes());
         hash.update(part);
     }
-    hash.finish().as_ref().iter().take(8).map(|byte| format!("{byte:02x}")).collect()
+    hash.finish().as_ref().iter().take(NAME_BYTES).map(|byte| format!("{byte:02x}")).collect()
 }
 
 #[cfg(test)]
@@ -98,5 +116,16 @@ mod tests {
             fs::read_to_string(new.join("ld.so.preload")).unwrap(),
             "/run/gpuslice/lib/libgpuslice.so\n"
         );
+    }
+
+    #[test]
+    fn pruning_takes_unused_builds_and_nothing_else() {
+        let builds = tempfile::tempdir().unwrap();
+        let [unused, used, own] = ["1", "2", "3"].map(|shim| install_shim(shim, builds.path()));
+        let pairings = builds.path().join("pairings");
+        fs::create_dir(&pairings).unwrap();
+        prune(&own, &[&used, &own].map(|build| build.file_name().unwrap().display().to_string()).into())
+            .unwrap();
+        assert_eq!([unused, used, own, pairings].map(|path| path.exists()), [false, true, true, true]);
     }
 }

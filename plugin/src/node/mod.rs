@@ -117,7 +117,7 @@ async fn start(options: &Options) -> anyhow::Result<Node> {
     selinux::share(&options.pods_dir, 1);
     let build = install::install(&options.prefix, &options.builds_dir)?;
     tracing::info!("the shim is in {}", build.display());
-    let store = Store::open(&options.pods_dir, &options.builds_dir, options.slice_size)
+    let store = Store::open(&options.pods_dir, &options.builds_dir, &build, options.slice_size)
         .with_context(|| format!("cannot keep pods' folders in {}", options.pods_dir.display()))?;
     let api = match &options.node_name {
         Some(name) => Some(Api::new(name).await?),

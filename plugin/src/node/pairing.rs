@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use gpuslice_api::{FormatError, decode_stored};
+use gpuslice_api::{CardGrant, FormatError, decode_stored};
 use serde::{Deserialize, Serialize};
 
 /// The format that this build writes, and the only one that it reads.
@@ -22,6 +22,12 @@ pub struct Pairing {
     /// Unknown until the API server has shown the pod.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub owner: Option<Owner>,
+    /// The grant's cards in their order, which the slices do not tell. An earlier build may have left it out.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cards: Vec<CardGrant>,
+    /// The names of the builds that the pod's containers mount. Empty means that they are unknown.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub builds: BTreeSet<String>,
 }
 
 /// What the API server said of the pod that holds the slices.
@@ -34,7 +40,15 @@ pub struct Owner {
 
 impl Pairing {
     pub fn new(serial: u64, slices: Ids) -> Self {
-        Self { version: VERSION, serial, slices, tokens: Ids::new(), owner: None }
+        Self {
+            version: VERSION,
+            serial,
+            slices,
+            tokens: Ids::new(),
+            owner: None,
+            cards: Vec::new(),
+            builds: BTreeSet::new(),
+        }
     }
 
     pub fn decode(file: &[u8]) -> Result<Self, FormatError> {

@@ -1,5 +1,6 @@
 //! The loop that keeps the store, the offer and the node's record in step with the kubelet and the cards.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -15,7 +16,7 @@ use super::owners;
 use super::resource::Resource;
 use super::rivals::Rivals;
 use super::sweep::Sweep;
-use super::{Node, trash, update};
+use super::{Node, install, trash, update};
 use crate::complaint::Complaint;
 use crate::records::{CardOffer, NodeRecord};
 
@@ -27,7 +28,7 @@ const SETTLE: Duration = Duration::from_millis(100);
 pub async fn keep(node: &Node, own_pod: Option<&str>) -> anyhow::Result<()> {
     let (mut claims, mut rivals, mut sweep) = (Claims::default(), Rivals::default(), Sweep::default());
     let (mut deaf, mut untidy) = (Complaint::default(), Complaint::default());
-    let (mut emptying, mut heard) = (None, false);
+    let (mut emptying, mut heard, mut builds) = (None, false, None);
     loop {
         let (account, now) = (ask(node, own_pod).await, Instant::now());
         let cards = node.cards.borrow().clone();
@@ -39,6 +40,7 @@ pub async fn keep(node: &Node, own_pod: Option<&str>) -> anyhow::Result<()> {
                 deaf.clear();
                 claims.held = holders.iter().flat_map(|holder| holder.slices.iter().cloned()).collect();
                 let tidied = identify(node, &holders).and(sweep.run(&mut node.store(), &holders, now));
+                let tidied = tidied.and(prune(node, &mut builds));
                 match tidied.and(empty_trash(node, &mut emptying).await) {
                     Ok(()) => untidy.clear(),
                     Err(error) => untidy.raise(format!("{error:#}")),
@@ -77,6 +79,16 @@ pub fn identify(node: &Node, holders: &[Holder]) -> anyhow::Result<()> {
     let pods = node.api.as_ref().map_or_else(Pods::new, |api| api.pods());
     let mut store = node.store();
     owners::identify(store.entries(), holders, &pods).into_iter().try_for_each(|entry| store.replace(entry))
+}
+
+/// Deletes unused builds, if those in use are no longer the `last` ones.
+fn prune(node: &Node, last: &mut Option<BTreeSet<String>>) -> anyhow::Result<()> {
+    let in_use = node.store().builds_in_use();
+    if let Some(in_use) = in_use.as_ref().filter(|_| in_use != *last) {
+        install::prune(&node.build, in_use)?;
+    }
+    *last = in_use;
+    Ok(())
 }
 
 /// Starts emptying the trash on another thread, once the last time has ended, and says how that went.

@@ -3,6 +3,7 @@
 //! The folders are on tmpfs, and the kubelet remembers their paths across a reboot. So each pairing also has
 //! a copy on disk, from which its folder is made again.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -36,13 +37,18 @@ pub struct Store {
     pub trash: PathBuf,
     /// Oldest first.
     entries: Vec<Entry>,
+    /// The name of the build that new containers mount.
+    build: String,
+    /// Whether some folder could not be read.
+    has_unread: bool,
 }
 
 impl Store {
-    /// Takes over the folders that earlier plugins made.
-    pub fn open(tmpfs: &Path, disk: &Path, slice_size: Bytes) -> anyhow::Result<Self> {
+    /// Takes over the folders that earlier plugins made. `build` is this plugin's installed copy.
+    pub fn open(tmpfs: &Path, disk: &Path, build: &Path, slice_size: Bytes) -> anyhow::Result<Self> {
         let (root, copies, trash) = (tmpfs.join("pods"), disk.join("pairings"), tmpfs.join("trash"));
-        let mut store = Self { root, copies, trash, entries: Vec::new() };
+        let build = build.file_name().unwrap_or_default().display().to_string();
+        let mut store = Self { root, copies, trash, entries: Vec::new(), build, has_unread: false };
         files::folder(&store.copies, 0o700)?;
         files::folder(&store.trash, 0o700)?;
         if !store.root.exists() {
@@ -59,7 +65,10 @@ impl Store {
             }
             match load(&folder) {
                 Ok(entry) => store.entries.push(entry),
-                Err(error) => tracing::warn!("leaving {} alone: {error:#}", folder.display()),
+                Err(error) => {
+                    tracing::warn!("leaving {} alone: {error:#}", folder.display());
+                    store.has_unread = true;
+                }
             }
         }
         store.entries.sort_by_key(|entry| entry.pairing.serial);
@@ -69,11 +78,10 @@ impl Store {
                 fs::remove_file(copy.path())?;
             }
         }
-        store
-            .entries
-            .iter()
-            .filter(|entry| !store.copy_of(entry).exists())
-            .for_each(|entry| store.back_up(entry));
+        let is_copied = |entry: &&Entry| {
+            fs::read(store.copy_of(entry)).is_ok_and(|copy| copy == entry.pairing.encode().as_bytes())
+        };
+        store.entries.iter().filter(|entry| !is_copied(entry)).for_each(|entry| store.back_up(entry));
         Ok(store)
     }
 
@@ -84,7 +92,10 @@ impl Store {
             let copy = copy?;
             let restore = || {
                 let pairing = Pairing::decode(&fs::read(copy.path())?)?;
-                let grant = Grant::new(slice::shares(&pairing.slices, slice_size)?)?;
+                let grant = Grant::new(match &pairing.cards[..] {
+                    [] => slice::shares(&pairing.slices, slice_size)?,
+                    cards => cards.into(),
+                })?;
                 furnish(&draft.path().join(copy.file_name()), &grant, &pairing)
             };
             if let Err(error) = restore() {
@@ -99,10 +110,18 @@ impl Store {
         &self.entries
     }
 
+    /// The names of the builds that containers mount or will, unless some pod's are unknown.
+    pub fn builds_in_use(&self) -> Option<BTreeSet<String>> {
+        let of_pods = || self.entries.iter().map(|entry| &entry.pairing.builds);
+        let is_known = !self.has_unread && of_pods().all(|builds| !builds.is_empty());
+        is_known.then(|| of_pods().flatten().chain([&self.build]).cloned().collect())
+    }
+
     /// Makes a folder for a new grant. Its name is random, so that none that the kubelet remembers is reused.
     pub fn create(&mut self, grant: &Grant, slices: Ids) -> anyhow::Result<PathBuf> {
         let draft = tempfile::Builder::new().prefix(FOLDER_PREFIX).rand_bytes(16).tempdir_in(&self.root)?;
-        let pairing = Pairing::new(self.entries.last().map_or(0, |last| last.pairing.serial + 1), slices);
+        let mut pairing = Pairing::new(self.entries.last().map_or(0, |last| last.pairing.serial + 1), slices);
+        (pairing.cards, pairing.builds) = (grant.cards().into(), [self.build.clone()].into());
         furnish(draft.path(), grant, &pairing)?;
         let folder = draft.keep();
         let entry = Entry { folder: folder.clone(), pairing, grant: grant.clone(), pod: None, held: false };
@@ -117,6 +136,9 @@ impl Store {
             format!("the pod has no {SLICES_RESOURCE}; use the annotation {ANNOTATION_PREFIX}memory, not the resources")
         })?;
         entry.pairing.tokens.extend(tokens);
+        if !entry.pairing.builds.is_empty() {
+            entry.pairing.builds.insert(self.build.clone());
+        }
         self.replace(entry.clone())?;
         Ok((entry.folder, entry.grant))
     }
@@ -164,8 +186,9 @@ fn furnish(folder: &Path, grant: &Grant, pairing: &Pairing) -> anyhow::Result<()
 }
 
 fn load(folder: &Path) -> anyhow::Result<Entry> {
-    let pairing = Pairing::decode(&fs::read(folder.join(PAIRING_FILE))?)?;
+    let mut pairing = Pairing::decode(&fs::read(folder.join(PAIRING_FILE))?)?;
     let grant = gpuslice_ledger::read_grant(&Folder::at(folder))?;
+    pairing.cards = grant.cards().into();
     Ok(Entry { folder: folder.into(), pairing, grant, pod: None, held: false })
 }
 

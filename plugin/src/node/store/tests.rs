@@ -8,7 +8,11 @@ use super::*;
 const SLICE: Bytes = Bytes::mib(256);
 
 pub fn open(root: &TempDir) -> Store {
-    Store::open(&root.path().join("tmpfs"), &root.path().join("disk"), SLICE).unwrap()
+    open_as(root, "build")
+}
+
+fn open_as(root: &TempDir, build: &str) -> Store {
+    Store::open(&root.path().join("tmpfs"), &root.path().join("disk"), Path::new(build), SLICE).unwrap()
 }
 
 /// Grants one slice of this card.
@@ -96,4 +100,44 @@ fn the_copies_catch_up_with_a_build_that_kept_none() {
     assert_eq!(folders(&open(&root)), [&made_by_it]);
     fs::remove_dir_all(root.path().join("tmpfs")).unwrap();
     assert_eq!(folders(&open(&root)), [&made_by_it]);
+}
+
+/// Makes the newest pairing and its copy as the first release wrote them.
+fn strip(store: &mut Store) {
+    let mut entry = store.entries().last().unwrap().clone();
+    (entry.pairing.cards, entry.pairing.builds) = Default::default();
+    store.replace(entry).unwrap();
+}
+
+#[test]
+fn a_reboot_keeps_a_grants_order_also_if_an_earlier_build_made_it() {
+    for is_earlier in [false, true] {
+        let root = tempfile::tempdir().unwrap();
+        let slices: Ids = [1, 2].map(|card| slice::id(CardUuid([card; 16]), 0)).into();
+        let grant = Grant::new(slice::shares(&slices, SLICE).unwrap().into_iter().rev().collect()).unwrap();
+        let mut store = open(&root);
+        store.create(&grant, slices).unwrap();
+        if is_earlier {
+            strip(&mut store);
+            open(&root);
+        }
+        fs::remove_dir_all(root.path().join("tmpfs")).unwrap();
+        assert_eq!(open(&root).entries()[0].grant, grant);
+    }
+}
+
+#[test]
+fn a_build_is_in_use_while_any_container_of_a_pod_may_mount_it() {
+    let root = tempfile::tempdir().unwrap();
+    let folder = create(&mut open_as(&root, "a"), 0);
+    open_as(&root, "b").pair(ids("t")).unwrap();
+    let mut store = open_as(&root, "c");
+    assert_eq!(store.builds_in_use(), Some(ids("abc")));
+    store.remove(&folder).unwrap();
+    assert_eq!(store.builds_in_use(), Some(ids("c")));
+
+    create(&mut store, 0);
+    strip(&mut store);
+    store.pair(ids("t")).unwrap();
+    assert_eq!(store.builds_in_use(), None);
 }
