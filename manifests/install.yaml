@@ -329,6 +329,15 @@ spec:
             # NVIDIA's runtime gives the plugin NVML and every card, with no privilege.
             - {name: NVIDIA_VISIBLE_DEVICES, value: all}
             - {name: NVIDIA_DRIVER_CAPABILITIES, value: utility}
+          # Both fail while no card answers. Only a new container gets the files of a new driver.
+          readinessProbe:
+            httpGet: {port: metrics, path: /healthz}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {port: metrics, path: /healthz}
+            timeoutSeconds: 10
+            failureThreshold: 12
           resources:
             limits:
               memory: 128Mi

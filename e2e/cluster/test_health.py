@@ -5,8 +5,10 @@ import sys
 from pathlib import Path
 
 import pytest
+from kit.cluster.kube import is_ready
 from kit.cluster.plugin import Plugin
 from kit.sizes import WHOLE_CARD
+from kit.waiting import wait_until
 
 RIVAL = Path(__file__).with_name("workloads") / "rival.py"
 
@@ -38,6 +40,14 @@ def test_a_lost_card_takes_none_of_its_siblings_room(plugin, node, namespace, po
     assert "does not answer" in notes[lost]
     plugin.await_metric("gpuslice_card_healthy", 0, card=node.uuids()[lost])
     namespace.start(pods.pod("rest", memory=whole, cards="3"))
+
+
+def test_a_plugin_whose_cards_are_all_lost_is_not_ready(plugin, install, node):
+    for card in range(4):
+        node.simctl("set", str(card), "lost")
+    wait_until(lambda: not any(map(is_ready, install.pods("node", node.name))), "the probe to fail")
+    node.simctl("set", "0", "healthy")
+    plugin.await_metric("gpuslice_node_offering_cards", 1)
 
 
 def test_cards_that_cannot_be_shared_or_are_anothers_are_left_out_with_the_reason(plugin, install, node):

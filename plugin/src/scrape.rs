@@ -11,9 +11,10 @@ use prometheus::{Registry, TEXT_FORMAT, TextEncoder};
 
 use crate::server;
 
-/// Serves `/metrics` on every address, from what `registry` gives at each scrape. Returns only if it fails.
+/// Serves `others` and `/metrics` on every address, from what `registry` gives at each scrape. Returns only if it fails.
 pub async fn serve(
     port: u16,
+    others: Router,
     registry: impl Fn() -> prometheus::Result<Registry> + Clone + Send + Sync + 'static,
 ) -> anyhow::Result<()> {
     let scrape = move || async move {
@@ -22,6 +23,6 @@ pub async fn serve(
             Err(error) => Err((StatusCode::INTERNAL_SERVER_ERROR, error.to_string())),
         }
     };
-    let routes = Router::new().route("/metrics", get(scrape));
+    let routes = others.route("/metrics", get(scrape));
     server::serve((Ipv4Addr::UNSPECIFIED, port).into(), None, routes).await.context("cannot serve metrics")
 }

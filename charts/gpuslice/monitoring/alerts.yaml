@@ -64,6 +64,13 @@ groups:
         annotations:
           summary: "The node plugin on {{ $labels.node }} does not answer."
           description: Running pods keep their limits, but no new one starts there and nothing audits them.
+      - alert: GpusliceNodeOffersNothing
+        expr: max by (node) (gpuslice_node_offering_cards) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.node }} offers no card."
+          description: The node plugin's log says why.
       - alert: GpusliceNoLeader
         expr: absent(gpuslice_leader == 1)
         for: 5m

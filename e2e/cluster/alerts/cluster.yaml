@@ -74,3 +74,17 @@ tests:
             exp_annotations:
               summary: The webhooks' certificate expires within a week.
               description: Annotated pods are refused after that. The controller's log, or cert-manager's, says why it is not renewed.
+
+  - name: a node that offers nothing fires alone
+    interval: 1m
+    input_series:
+      - {series: 'gpuslice_node_offering_cards{node="a"}', values: 0x12}
+      - {series: 'gpuslice_node_offering_cards{node="b"}', values: 1x12}
+    alert_rule_test:
+      - alertname: GpusliceNodeOffersNothing
+        eval_time: 10m
+        exp_alerts:
+          - exp_labels: {severity: warning, node: a}
+            exp_annotations:
+              summary: a offers no card.
+              description: The node plugin's log says why.

@@ -63,7 +63,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     tokio::try_join!(
         webhooks,
         extender::run(client.clone(), &options.name, slice_size, options.placement, &metrics),
-        scrape::serve(options.own_metrics_port, move || Ok(registry.clone())),
+        scrape::serve(options.own_metrics_port, axum::Router::new(), move || Ok(registry.clone())),
     )?;
     Ok(())
 }

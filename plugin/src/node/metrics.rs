@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use gpuslice_api::Bytes;
 use gpuslice_ledger::{Counters, Reclaimed, Step, Usage};
-use prometheus::{CounterVec, GaugeVec, Opts, Registry, Result};
+use prometheus::{CounterVec, GaugeVec, IntGauge, Opts, Registry, Result};
 
 use super::Node;
 use super::audit::{Findings, PodFindings};
@@ -13,6 +13,9 @@ use super::offer::Slicing;
 
 pub fn registry(node: &Node) -> Result<Registry> {
     let registry = of(&node.findings.borrow(), node.slicing)?;
+    let offering = IntGauge::new("node_offering_cards", "The node's cards that offer any slices.")?;
+    offering.set(node.offer.borrow().cards.iter().filter(|card| card.slices > 0).count() as i64);
+    registry.register(Box::new(offering))?;
     if let Some(api) = &node.api {
         registry.register(Box::new(api.evictions.clone()))?;
     }

@@ -39,8 +39,12 @@ mod trash;
 use std::future::pending;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
 
 use anyhow::Context;
+use axum::Router;
+use axum::http::StatusCode;
+use axum::routing::get;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, watch};
 
@@ -84,11 +88,17 @@ impl Node {
 /// Runs the plugin until SIGTERM. It has nothing to save then: it stores what it needs before each reply.
 pub async fn run(options: Options) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
-    let node = Arc::new(start(&options).await?);
+    let (pulse, probed) = watch::channel(Err("the cards have not been read yet".into()));
+    let node = Arc::new(start(&options, pulse).await?);
+    let probe = get(async move || {
+        monitor::check(&probed.borrow(), Instant::now())
+            .map_err(|cause| (StatusCode::SERVICE_UNAVAILABLE, cause))
+    });
+    let probes = Router::new().route("/healthz", probe);
     let scraped = node.clone();
     let metrics = async {
         match options.metrics_port {
-            Some(port) => scrape::serve(port, move || metrics::registry(&scraped)).await,
+            Some(port) => scrape::serve(port, probes, move || metrics::registry(&scraped)).await,
             None => pending().await,
         }
     };
@@ -110,7 +120,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     }
 }
 
-async fn start(options: &Options) -> anyhow::Result<Node> {
+async fn start(options: &Options, pulse: watch::Sender<monitor::Pulse>) -> anyhow::Result<Node> {
     let driver = Driver::chosen_by(options)?;
     selinux::share(&options.builds_dir, usize::MAX);
     // Deeper down are the pods' own files.
@@ -130,7 +140,7 @@ async fn start(options: &Options) -> anyhow::Result<Node> {
         kubelet: Kubelet::new(&options.plugin_dir, &options.pod_resources_dir),
         api,
         store: Mutex::new(store),
-        cards: monitor::spawn(options.driver_dir.clone(), options.recover_after)?,
+        cards: monitor::spawn(options.driver_dir.clone(), options.recover_after, pulse)?,
         findings: watch::Sender::default(),
         offer: watch::Sender::default(),
         registered: watch::Sender::default(),

@@ -23,24 +23,45 @@ use crate::complaint::Complaint;
 
 const NVML_FILE: &str = "libnvidia-ml.so.1";
 const PERIOD: Duration = Duration::from_secs(1);
-/// A node without cards, or whose driver is still being installed, is no reason to crash in a loop.
+/// The driver may still be being installed.
 const RETRY: Duration = Duration::from_secs(5);
 /// A storm of errors from one card must not keep the others from being read.
 const MAX_XIDS: usize = 256;
+/// A reading that takes this long is stuck in the driver.
+const STUCK: Duration = Duration::from_secs(30);
+
+/// When a card last answered, or why none does.
+pub type Pulse = Result<Instant, String>;
 
 /// Starts reading, with the NVML in `folder` or else the one that the loader finds.
-pub fn spawn(folder: Option<PathBuf>, recover_after: Duration) -> anyhow::Result<watch::Receiver<Vec<Card>>> {
+pub fn spawn(
+    folder: Option<PathBuf>,
+    recover_after: Duration,
+    pulse: watch::Sender<Pulse>,
+) -> anyhow::Result<watch::Receiver<Vec<Card>>> {
     let (readings, cards) = watch::channel(Vec::new());
     let (mut health, mut complaint) = (Health::new(recover_after), Complaint::default());
     thread::Builder::new().name("nvml".into()).spawn(move || {
         loop {
-            let Err(error) = start(folder.as_deref()).and_then(|nvml| follow(&nvml, &mut health, &readings));
+            let Err(error) =
+                start(folder.as_deref()).and_then(|nvml| follow(&nvml, &mut health, &readings, &pulse));
             complaint.raise(format!("offering nothing: {error:#}"));
+            pulse.send_modify(|pulse| *pulse = Err(format!("{error:#}")));
             readings.send_replace(health.judge(Vec::new(), Instant::now()));
             thread::sleep(RETRY);
         }
     })?;
     Ok(cards)
+}
+
+/// What the probes are told. A container keeps the driver's files that it began with, so a restart can cure this.
+pub fn check(pulse: &Pulse, now: Instant) -> Result<(), String> {
+    let silent = now.saturating_duration_since(pulse.clone()?);
+    if silent < STUCK {
+        Ok(())
+    } else {
+        Err(format!("the driver has not answered for {} s", silent.as_secs()))
+    }
 }
 
 fn start(folder: Option<&Path>) -> anyhow::Result<Nvml> {
@@ -60,6 +81,7 @@ fn follow(
     nvml: &Nvml,
     health: &mut Health,
     readings: &watch::Sender<Vec<Card>>,
+    pulse: &watch::Sender<Pulse>,
 ) -> anyhow::Result<std::convert::Infallible> {
     // A set for each card, so that an error in waiting says nothing about the others.
     let mut subscriptions = BTreeMap::<CardUuid, EventSet>::new();
@@ -84,6 +106,7 @@ fn follow(
         if answered.is_empty() {
             bail!("the driver lists no card that answers");
         }
+        pulse.send_modify(|pulse| *pulse = Ok(Instant::now()));
         readings.send_replace(health.judge(answered, Instant::now()));
         thread::sleep(PERIOD);
     }
@@ -175,5 +198,13 @@ mod tests {
     fn only_the_default_compute_mode_can_be_shared() {
         let modes = [ComputeMode::Default, ComputeMode::ExclusiveProcess, ComputeMode::Prohibited];
         assert_eq!(modes.map(|mode| forbids_sharing(mode).is_none()), [true, false, false]);
+    }
+
+    #[test]
+    fn the_probes_fail_with_no_driver_and_with_one_that_hangs() {
+        let now = Instant::now();
+        assert_eq!(check(&Ok(now), now + PERIOD), Ok(()));
+        assert_eq!(check(&Ok(now), now + STUCK), Err("the driver has not answered for 30 s".into()));
+        assert_eq!(check(&Err("no NVML".into()), now), Err("no NVML".into()));
     }
 }

@@ -54,7 +54,7 @@ pub struct Options {
     /// This node's name. Without it the API server is not used: each pod gets one card, and no events
     #[arg(long)]
     pub node_name: Option<String>,
-    /// Serve /metrics on this port
+    /// Serve /metrics and /healthz on this port
     #[arg(long)]
     pub metrics_port: Option<u16>,
     /// How long a card must go without a hardware Xid error before it is offered again
