@@ -9,7 +9,7 @@ image:
   # Names of Secrets to pull it with. They must also exist in each annotated pod's namespace.
   pullSecrets: []
 
-# Budgets are rounded up to a multiple of this. Change it only while no annotated pod exists.
+# Budgets are rounded up to a multiple of this. Helm refuses to change it while any pod holds slices.
 sliceSize: 256Mi
 
 # How a container gets its card.

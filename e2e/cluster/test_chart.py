@@ -2,8 +2,9 @@
 
 import subprocess
 
+import pytest
 from kit.cluster.install import CHART
-from kit.commands import output
+from kit.commands import Refused, output
 from kit.paths import TOOLS
 from kit.waiting import wait_until
 
@@ -49,6 +50,18 @@ def test_no_container_is_privileged_and_the_controllers_pod_is_restricted(instal
     spec = install.namespace.get("deployment", "gpuslice-controller")["spec"]["template"]["spec"]
     spec |= {"serviceAccountName": "default", "priorityClassName": "", "topologySpreadConstraints": []}
     namespace.admit({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "copy"}, "spec": spec})
+
+
+def test_the_slice_size_cannot_change_under_a_pod(install, namespace, pods):
+    def rehearse(size):
+        install.namespace.helm(
+            "upgrade", "gpuslice", CHART, "--reuse-values", "--dry-run=server", f"--set=sliceSize={size}"
+        )
+
+    namespace.create(pods.pod("p", memory="1Gi"))
+    rehearse("256MiB")
+    with pytest.raises(Refused, match="sliceSize cannot change from 256Mi to 1Gi"):
+        rehearse("1GiB")
 
 
 def test_helm_3_installs_and_upgrades_it_and_either_helm_removes_it_whole(install, namespace, pods):

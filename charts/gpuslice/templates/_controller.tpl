@@ -7,7 +7,7 @@
 {{- else }}
 --certificate-lifetime={{ .Values.controller.certificate.lifetime }}
 {{- end }}
---slice-size={{ .Values.sliceSize }}
+--slice-size={{ include "gpuslice.size" .Values.sliceSize }}
 --image={{ include "gpuslice.image" . }}
 --image-pull-policy={{ .Values.image.pullPolicy }}
 {{- range .Values.image.pullSecrets }}

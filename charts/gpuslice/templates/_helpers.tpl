@@ -97,3 +97,8 @@ readOnlyRootFilesystem: true
 capabilities: {drop: [ALL]}
 seccompProfile: {type: RuntimeDefault}
 {{- end }}
+
+{{/* A size in MiB or GiB, spelt in any way that annotations accept, as a quantity. */}}
+{{- define "gpuslice.size" -}}
+{{ regexFind "^[0-9]+" . }}{{ contains "g" (lower .) | ternary "Gi" "Mi" }}
+{{- end }}

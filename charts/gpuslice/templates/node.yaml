@@ -71,9 +71,9 @@ spec:
             {{- else if $audit.evict }}
             - --evict-after={{ $audit.grace }}
             {{- end }}
-            - --slice-size={{ .Values.sliceSize }}
+            - --slice-size={{ include "gpuslice.size" .Values.sliceSize }}
             {{- with .Values.node.holdBack }}
-            - --hold-back={{ . }}
+            - --hold-back={{ include "gpuslice.size" . }}
             {{- end }}
             - {{ print "--plugin-dir=" $paths.devicePlugins | quote }}
             - {{ print "--pod-resources-dir=" $paths.podResources | quote }}
