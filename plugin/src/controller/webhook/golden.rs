@@ -112,6 +112,13 @@ fn only_the_default_scheduler_is_replaced_and_only_for_pods_with_cards() {
 }
 
 #[test]
+fn a_pod_may_request_nvidias_network_cards() {
+    let pod = edited("job", "/spec/containers/0/resources", json!({"limits": {"nvidia.com/hostdev": "1"}}));
+    let patched = inject(&pod, &injection()).unwrap();
+    assert_eq!(patched["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/hostdev"], "1");
+}
+
+#[test]
 fn each_refusal_names_its_cause() {
     let visible = |value| json!([{"name": "NVIDIA_VISIBLE_DEVICES", "value": value}]);
     let limit = |resource: &str| json!({"limits": {resource: "2"}});

@@ -21,8 +21,8 @@ pub const VOLUME: &str = "gpuslice-files";
 /// The containers that service meshes inject.
 const MESH_PROXIES: [&str; 5] =
     ["istio-proxy", "linkerd-proxy", "kuma-sidecar", "consul-dataplane", "envoy-sidecar"];
-/// What the resources of NVIDIA's own plugin begin with.
-const WHOLE_CARDS: &str = "nvidia.com/";
+/// What other plugins' resources for cards begin with. NVIDIA's network cards share its domain.
+const OTHERS_CARDS: [&str; 4] = ["nvidia.com/gpu", "nvidia.com/mig-", "nvidia.com/pgpu", "aliyun.com/gpu-"];
 
 /// What a pod gets.
 pub struct Plan {
@@ -131,7 +131,8 @@ impl Plan {
             return Err(Refusal::VisibleDevices(name()));
         }
         for (resource, amount) in container.resources.amounts() {
-            let is_card = resource.starts_with(ANNOTATION_PREFIX) || resource.starts_with(WHOLE_CARDS);
+            let is_card = resource.starts_with(ANNOTATION_PREFIX)
+                || OTHERS_CARDS.iter().any(|prefix| resource.starts_with(prefix));
             let is_its_token = gets_card && resource == ACCESS_RESOURCE && amount == "1";
             let is_counted = resource == SLICES_RESOURCE && container.slices() > 0;
             if is_card && !is_its_token && !is_counted {
