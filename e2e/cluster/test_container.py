@@ -66,6 +66,21 @@ def test_an_images_wish_to_see_every_card_is_overridden(running):
         running.exec("p", *WORKLOAD, "fill", container="bystander")
 
 
+def test_init_containers_use_the_card_within_the_budget(namespace, pods):
+    pod = pods.pod("p", memory="1Gi", containers="fetch,warm,app")
+    pod["spec"]["initContainers"] = [
+        pods.container(name, command=[*WORKLOAD, "fill"]) for name in ("fetch", "warm")
+    ]
+    namespace.start(pod)
+    for name in ("fetch", "warm"):
+        assert fills_budget(*answers(namespace.kubectl("logs", "p", f"--container={name}")), 1024)
+    assert fills_budget(*answers(namespace.exec("p", *WORKLOAD, "fill")), 1024)
+
+
+def test_a_container_with_no_card_has_no_preload(running):
+    assert "libgpuslice" not in running.exec("p", "cat", "/proc/self/maps", container="bystander")
+
+
 def test_cuda_is_where_triton_looks_for_it(running):
     script = "cd $TRITON_LIBCUDA_PATH && ls libcuda.so libcuda.so.1"
     assert running.exec("p", "sh", "-c", script).split() == ["libcuda.so", "libcuda.so.1"]

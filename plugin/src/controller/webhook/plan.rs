@@ -177,13 +177,13 @@ fn choose(spec: &Spec, named: Option<&[String]>) -> Result<Vec<String>, Refusal>
         if !known.contains(name) {
             return Err(Refusal::UnknownContainer { name: name.clone(), known });
         }
-        if spec
-            .init_containers
-            .iter()
-            .any(|container| container.name == *name && !container.is_native_sidecar())
-        {
-            return Err(Refusal::InitContainer(name.clone()));
-        }
+    }
+    // The kubelet does not report an ordinary init container's token. It passes it on to a later container
+    // that asks for one, and reports it there.
+    let is_named = |container: &&Container| named.contains(&container.name);
+    let early = spec.init_containers.iter().filter(is_named).find(|container| !container.is_native_sidecar());
+    if let (Some(early), None) = (early, spec.containers.iter().find(is_named)) {
+        return Err(Refusal::InitContainer(early.name.clone()));
     }
     Ok(named.to_vec())
 }

@@ -32,8 +32,8 @@ pub enum Refusal {
     #[error("gpuslice.io/containers: the pod has no container {name:?}; it has {}", .known.join(", "))]
     UnknownContainer { name: String, known: Vec<String> },
     #[error(
-        "gpuslice.io/containers: {0:?} is an ordinary init container, which cannot be chosen; \
-         move its work into an app container or a native sidecar"
+        "gpuslice.io/containers: {0:?} is an ordinary init container, whose card the kubelet reports only \
+         through an app container; name one of those too"
     )]
     InitContainer(String),
     #[error("the pod has only mesh proxies; name the containers to use in gpuslice.io/containers")]

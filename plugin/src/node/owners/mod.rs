@@ -12,7 +12,9 @@ use super::store::Entry;
 /// Why a container may not start.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Mismatch {
-    #[error("the kubelet lists no pod that holds these devices; ordinary init containers cannot use a card")]
+    #[error(
+        "the kubelet lists no pod that holds these devices; an init container can use a card only if an app container does"
+    )]
     NoHolder,
     #[error("the grant of {0} is gone from the node; delete the pod and create it again")]
     NoGrant(String),
