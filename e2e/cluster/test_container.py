@@ -5,7 +5,7 @@ import shlex
 
 import pytest
 from kit.cluster.pods import IDLE
-from kit.cluster.process import WORKLOAD, answers, fills_budget, process
+from kit.cluster.process import READ_MAPS, WORKLOAD, answers, fills_budget, process
 from kit.commands import Refused
 from kit.waiting import wait_until
 
@@ -78,7 +78,23 @@ def test_init_containers_use_the_card_within_the_budget(namespace, pods):
 
 
 def test_a_container_with_no_card_has_no_preload(running):
-    assert "libgpuslice" not in running.exec("p", "cat", "/proc/self/maps", container="bystander")
+    assert "libgpuslice" in running.exec("p", *READ_MAPS)
+    assert "libgpuslice" not in running.exec("p", *READ_MAPS, container="bystander")
+
+
+def test_another_tools_preload_file_and_ours_both_load(namespace, pods):
+    """As Datadog does it: an init container writes the file, and the app mounts that alone."""
+    mount = {"name": "etc", "mountPath": "/etc/ld.so.preload", "subPath": "preload", "readOnly": True}
+    pod = pods.pod("p", pods.container(volumeMounts=[mount]), memory="1Gi")
+    write = ["sh", "-c", "echo libcuda.so.1 >/out/preload"]
+    pod["spec"]["initContainers"] = [
+        pods.container("tracer", command=write, volumeMounts=[{"name": "etc", "mountPath": "/out"}])
+    ]
+    pod["spec"]["volumes"] = [{"name": "etc", "emptyDir": {}}]
+    namespace.start(pod)
+    maps = namespace.exec("p", *READ_MAPS)
+    assert "libgpuslice.so" in maps and "libcuda.so" in maps
+    assert fills_budget(*answers(namespace.exec("p", *WORKLOAD, "fill")), 1024)
 
 
 def test_cuda_is_where_triton_looks_for_it(running):

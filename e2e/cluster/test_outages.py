@@ -3,11 +3,9 @@
 import time
 
 import pytest
-from kit.cluster.process import WORKLOAD, answers, fills_budget
+from kit.cluster.process import READ_MAPS, WORKLOAD, answers, fills_budget
 from kit.commands import Refused
 from kit.waiting import wait_until
-
-READ_MAPS = ["python3", "-c", "print(open('/proc/self/maps').read())"]
 
 
 def is_held_to(namespace, pod, mib):

@@ -13,10 +13,12 @@ mod count;
 mod layout;
 mod mirror;
 mod node;
+mod preload;
 mod records;
 mod scrape;
 mod server;
 
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -32,6 +34,8 @@ enum Command {
     Controller(controller::Options),
     /// After an uninstall, take the node plugin's annotation off every node
     CleanUp,
+    /// In a pod, join the shim's ld.so.preload with each file in THEIRS, and write the results in JOINED
+    Preload { theirs: PathBuf, joined: PathBuf },
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -52,6 +56,7 @@ async fn run_until_stopped(command: Command) -> anyhow::Result<()> {
     let options = match command {
         Command::Node(options) => return node::run(options).await,
         Command::CleanUp => return clean_up::run().await,
+        Command::Preload { theirs, joined } => return preload::join(&theirs, &joined),
         Command::Controller(options) => options,
     };
     let mut terminate = signal(SignalKind::terminate())?;

@@ -23,6 +23,7 @@ loader = os.memfd_create("loader")
 os.write(loader, open("/lib64/ld-linux-x86-64.so.2", "rb").read().replace(b"so.preload", b"so.nothing"))
 os.execve(loader, ["loader", *sys.argv[1:]], os.environ)
 """
+READ_MAPS = ["python3", "-c", "print(open('/proc/self/maps').read())"]
 
 
 def answers(output: str) -> list[int]:

@@ -97,7 +97,7 @@ pub fn no_devices() -> Value {
 }
 
 /// A container from our image that passes the `restricted` Pod Security level by itself.
-fn container(name: &str, args: &[String], spec: &Spec, injection: &Injection) -> Value {
+pub fn container(name: &str, args: &[String], spec: &Spec, injection: &Injection) -> Value {
     // The kubelet would expand `$(NAME)`, and reads `$$` as `$`.
     let args: Vec<String> = args.iter().map(|arg| arg.replace('$', "$$")).collect();
     let mut container = json!({

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::Injection;
 use super::inject::{inject, verify};
 
-const CASES: [&str; 7] = ["job", "mesh", "chosen", "no-card", "queued", "engine", "engine-no-card"];
+const CASES: [&str; 8] = ["job", "mesh", "chosen", "no-card", "queued", "engine", "engine-no-card", "traced"];
 
 pub fn injection() -> Injection {
     let flags = [
@@ -160,7 +160,7 @@ fn each_refusal_names_its_cause() {
             "request 2 gpuslice.io/slices, and the annotations imply 15",
         ),
         ("job", "/spec/containers/0/resources", limit("gpuslice.io/access"), "requests gpuslice.io/access"),
-        ("job", "/spec/containers/0/volumeMounts", mount("/etc/ld.so.preload"), "mounts a volume at"),
+        ("job", "/spec/containers/0/volumeMounts", mount("/usr/local/bin/gpuslice"), "mounts a volume at"),
         ("job", "/spec/containers/0/volumeMounts", mount("/run/gpuslice/grant/"), "mounts a volume at"),
         ("job", "/spec/containers/0/ports", json!([{"containerPort": 19477}]), "uses port 19477"),
         ("chosen.patched", "/spec/initContainers/0", early, "\"server\" comes before the gpuslice sidecar"),

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use super::Injection;
 use super::containers;
 use super::edit::{add, field, list, position_or_insert, remove, request, withdraw};
-use super::plan::Plan;
-use super::plan::{SIDECAR, STAGE};
+use super::plan::{PRELOAD, Plan, SIDECAR, STAGE};
+use super::preload;
 use super::refusal::Refusal;
 use crate::controller::pod::{Pod, Spec};
 use crate::layout::Part;
@@ -25,6 +25,7 @@ pub fn inject(original: &Value, injection: &Injection) -> Result<Value, Refusal>
     annotate(&mut patched, &pod, injection);
     let spec = field(&mut patched, "spec");
     add_ours(spec, &pod.spec, &plan, injection);
+    preload::join(spec, &pod.spec, &plan, injection);
     for kind in KINDS {
         list(spec, kind).iter_mut().for_each(|container| equip(container, &plan));
     }
@@ -71,7 +72,11 @@ fn add_ours(spec: &mut Value, read: &Spec, plan: &Plan, injection: &Injection) {
     let mut all = KINDS.iter().filter_map(|kind| spec[kind].as_array()).flatten();
     let first_chosen =
         all.find(|container| container["name"].as_str() == plan.chosen.first().map(String::as_str));
-    let wanted = containers::sidecar(plan, read, first_chosen.unwrap_or(&Value::Null), injection);
+    let mut wanted = containers::sidecar(plan, read, first_chosen.unwrap_or(&Value::Null), injection);
+    // The engine's sidecar takes the app's mounts, but must see the real NVML.
+    if let Some(mounts) = wanted.get_mut("volumeMounts").and_then(Value::as_array_mut) {
+        mounts.retain(|mount| !preload::is_preload(mount));
+    }
 
     let init = list(spec, "initContainers");
     let mut place = 0;
@@ -94,7 +99,7 @@ fn equip(container: &mut Value, plan: &Plan) {
     if plan.has_card() && chosen {
         return request(container, ACCESS_RESOURCE, 1);
     }
-    let has_our_image = name == STAGE || (is_sidecar && plan.settings.engine.is_none());
+    let has_our_image = name == STAGE || name == PRELOAD || (is_sidecar && plan.settings.engine.is_none());
     let parts: &[Part] = match (chosen, is_sidecar) {
         (true, _) => &Part::OF_APP,
         (_, true) if has_our_image => &Part::POD,

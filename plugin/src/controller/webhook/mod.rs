@@ -10,6 +10,7 @@ mod edit;
 mod golden;
 mod inject;
 mod plan;
+mod preload;
 mod refusal;
 mod scheduler;
 

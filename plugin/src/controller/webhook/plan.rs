@@ -18,6 +18,10 @@ pub const SIDECAR: &str = "gpuslice";
 pub const STAGE: &str = "gpuslice-stage";
 /// In a pod with no card, the volume that stands in for the node plugin's folders.
 pub const VOLUME: &str = "gpuslice-files";
+/// The init container that joins another tool's `/etc/ld.so.preload` with ours, and its volume.
+pub const PRELOAD: &str = "gpuslice-preload";
+/// The program that it runs.
+pub const JOINER: &str = "/usr/local/bin/gpuslice-plugin";
 /// The containers that service meshes inject.
 const MESH_PROXIES: [&str; 5] =
     ["istio-proxy", "linkerd-proxy", "kuma-sidecar", "consul-dataplane", "envoy-sidecar"];
@@ -57,7 +61,8 @@ impl Plan {
         plan.check_names(&pod.spec)?;
         plan.check_order(&pod.spec)?;
         for container in theirs(&pod.spec) {
-            plan.check_container(container, injection)?;
+            let is_app = pod.spec.containers.iter().any(|app| app.name == container.name);
+            plan.check_container(container, is_app, injection)?;
         }
         plan.check_slices(&pod.spec)?;
         Ok(Some(plan))
@@ -83,19 +88,24 @@ impl Plan {
     /// What bears one of our names must be ours, from an earlier pass.
     fn check_names(&self, spec: &Spec) -> Result<(), Refusal> {
         let runs_ours = |container: &&Container| {
+            if container.name == PRELOAD {
+                return container.command == [JOINER];
+            }
             container.command == [BINARY] && (container.name == SIDECAR || !self.has_card())
         };
         let init = spec.init_containers.iter().filter(|container| !runs_ours(container));
         if let Some(container) = init.chain(&spec.containers).find(|container| is_ours(container)) {
             return Err(Refusal::ReservedName { kind: "container", name: container.name.clone() });
         }
-        let staged = spec.init_containers.iter().any(|container| container.name == STAGE);
-        let taken = spec
-            .volumes
-            .iter()
-            .any(|volume| volume.name == VOLUME && !(staged && volume.empty_dir.is_some()));
-        if taken {
-            return Err(Refusal::ReservedName { kind: "volume", name: VOLUME.into() });
+        for (name, filler) in [(VOLUME, STAGE), (PRELOAD, PRELOAD)] {
+            let filled = spec.init_containers.iter().any(|container| container.name == filler);
+            if spec
+                .volumes
+                .iter()
+                .any(|volume| volume.name == name && !(filled && volume.empty_dir.is_some()))
+            {
+                return Err(Refusal::ReservedName { kind: "volume", name: name.into() });
+            }
         }
         Ok(())
     }
@@ -118,7 +128,12 @@ impl Plan {
         }
     }
 
-    fn check_container(&self, container: &Container, injection: &Injection) -> Result<(), Refusal> {
+    fn check_container(
+        &self,
+        container: &Container,
+        is_app: bool,
+        injection: &Injection,
+    ) -> Result<(), Refusal> {
         let name = || container.name.clone();
         let chosen = self.is_chosen(&container.name);
         let gets_card = chosen && self.has_card();
@@ -139,7 +154,9 @@ impl Plan {
                 return Err(Refusal::Resource { container: name(), resource: resource.clone() });
             }
         }
-        let mut mounts = container.volume_mounts.iter().filter(|mount| chosen && mount.name != VOLUME);
+        let is_joined = |path: &str| is_app && Part::Preload.in_container().to_str() == Some(path);
+        let mut mounts = (container.volume_mounts.iter())
+            .filter(|mount| chosen && mount.name != VOLUME && !is_joined(&mount.mount_path));
         if let Some(mount) = mounts.find(|mount| hides_ours(Path::new(&mount.mount_path))) {
             return Err(Refusal::Mount { container: name(), path: mount.mount_path.clone() });
         }
@@ -189,7 +206,7 @@ fn choose(spec: &Spec, named: Option<&[String]>) -> Result<Vec<String>, Refusal>
 }
 
 fn is_ours(container: &Container) -> bool {
-    [SIDECAR, STAGE].contains(&container.name.as_str())
+    [SIDECAR, STAGE, PRELOAD].contains(&container.name.as_str())
 }
 
 fn theirs(spec: &Spec) -> impl Iterator<Item = &Container> {
