@@ -525,8 +525,11 @@ webhooks:
         resources: [pods]
         operations: [CREATE]
     matchConditions:
-      - name: annotated
-        expression: object.metadata.?annotations.orValue({}).exists(name, name.startsWith('gpuslice.io/'))
+      # `kubectl debug --copy-to` keeps the sidecar and drops the annotations.
+      - name: annotated-or-copied
+        expression: >-
+          object.metadata.?annotations.orValue({}).exists(name, name.startsWith('gpuslice.io/')) ||
+          object.spec.?initContainers.orValue([]).exists(container, container.name == 'gpuslice')
 ---
 # Source: gpuslice/templates/webhooks.yaml
 apiVersion: admissionregistration.k8s.io/v1

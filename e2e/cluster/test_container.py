@@ -1,5 +1,6 @@
 """What a container is given, and that the usual ways of losing a preloaded library do not lose the limit."""
 
+import json
 import re
 import shlex
 
@@ -95,6 +96,24 @@ def test_another_tools_preload_file_and_ours_both_load(namespace, pods):
     maps = namespace.exec("p", *READ_MAPS)
     assert "libgpuslice.so" in maps and "libcuda.so" in maps
     assert fills_budget(*answers(namespace.exec("p", *WORKLOAD, "fill")), 1024)
+
+
+def test_a_copy_made_by_kubectl_debug_has_a_budget_of_its_own(namespace, pods):
+    namespace.start(pods.pod("p", memory="1Gi"))
+    debugger = [
+        f"--image={pods.static_image}",
+        "--image-pull-policy=Never",
+        "--container=debugger",
+        "--profile=restricted",
+    ]
+    custom = json.dumps({"securityContext": {"runAsUser": 12345}})
+    namespace.kubectl(
+        "debug", "p", "--copy-to=copy", *debugger, "--custom=/dev/stdin", "--", *IDLE, stdin=custom
+    )
+    namespace.await_ready("copy")
+    with process(namespace, "p") as original:
+        assert original("allocate 256") == 0
+        assert fills_budget(*answers(namespace.exec("copy", *WORKLOAD, "fill")), 1024)
 
 
 def test_cuda_is_where_triton_looks_for_it(running):

@@ -9,8 +9,11 @@ webhooks:
     reinvocationPolicy: IfNeeded
     {{- include "gpuslice.webhook" (list . "/mutate" "CREATE") | nindent 4 }}
     matchConditions:
-      - name: annotated
-        expression: {{ include "gpuslice.annotated" . }}
+      # `kubectl debug --copy-to` keeps the sidecar and drops the annotations.
+      - name: annotated-or-copied
+        expression: >-
+          {{ include "gpuslice.annotated" . }} ||
+          object.spec.?initContainers.orValue([]).exists(container, container.name == 'gpuslice')
 ---
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingWebhookConfiguration

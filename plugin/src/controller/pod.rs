@@ -45,6 +45,7 @@ pub struct SecurityContext {
 pub struct Container {
     pub name: String,
     pub command: Vec<String>,
+    pub args: Vec<String>,
     pub restart_policy: Option<String>,
     pub env: Vec<Variable>,
     pub ports: Vec<Port>,

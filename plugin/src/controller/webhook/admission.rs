@@ -12,9 +12,9 @@ use kube::core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::Injection;
 use super::inject::{inject, verify};
 use super::refusal::Refusal;
+use super::{Injection, copy};
 use crate::controller::metrics::{Metrics, timed};
 use crate::controller::pod::Pod;
 
@@ -44,7 +44,9 @@ pub fn routes(injection: Injection, metrics: &Metrics) -> Router {
 }
 
 fn mutate(pod: &Value, _: Option<&Value>, injection: &Injection) -> Result<Patch, Refusal> {
-    Ok(json_patch::diff(pod, &inject(pod, injection)?))
+    let mut annotated = pod.clone();
+    copy::restore(&mut annotated, &Pod::deserialize(pod)?);
+    Ok(json_patch::diff(pod, &inject(&annotated, injection)?))
 }
 
 fn validate(pod: &Value, old: Option<&Value>, injection: &Injection) -> Result<Patch, Refusal> {

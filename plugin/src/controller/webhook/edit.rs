@@ -20,6 +20,10 @@ pub fn withdraw(container: &mut Value, resource: &str) {
     }
 }
 
+pub fn annotate(pod: &mut Value, name: &str, value: &str) {
+    *field(field(field(pod, "metadata"), "annotations"), name) = value.into();
+}
+
 /// Removes `key` from the object at `pointer`, if there is one.
 pub fn remove(root: &mut Value, pointer: &str, key: &str) {
     if let Some(object) = root.pointer_mut(pointer).and_then(Value::as_object_mut) {

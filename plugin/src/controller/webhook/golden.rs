@@ -119,6 +119,17 @@ fn a_pod_may_request_nvidias_network_cards() {
 }
 
 #[test]
+fn a_copy_without_annotations_gets_the_same_spec_again() {
+    for case in CASES {
+        let patched = inject(&read(case), &injection()).unwrap();
+        let mut copy = json!({"spec": patched["spec"]});
+        let stripped = serde_json::from_value(copy.clone()).unwrap();
+        super::copy::restore(&mut copy, &stripped);
+        assert_eq!(inject(&copy, &injection()).unwrap()["spec"], patched["spec"], "{case}");
+    }
+}
+
+#[test]
 fn each_refusal_names_its_cause() {
     let visible = |value| json!([{"name": "NVIDIA_VISIBLE_DEVICES", "value": value}]);
     let limit = |resource: &str| json!({"limits": {resource: "2"}});

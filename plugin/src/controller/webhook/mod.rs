@@ -5,6 +5,7 @@
 
 mod admission;
 mod containers;
+mod copy;
 mod edit;
 #[cfg(test)]
 mod golden;
