@@ -131,6 +131,9 @@ metadata:
     app.kubernetes.io/name: gpuslice
     app.kubernetes.io/version: "0.1.0"
 rules:
+  - apiGroups: [""]
+    resources: [namespaces, limitranges]
+    verbs: [list, watch]
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     resourceNames: [gpuslice]

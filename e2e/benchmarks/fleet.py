@@ -53,7 +53,7 @@ class Fleet(ThreadingHTTPServer):
     def __init__(self, nodes: int, pods_a_node: int) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
         self.names = [f"ip-10-{n // 250}-{n % 250}-17.eu-west-1.compute.internal" for n in range(nodes)]
-        self.lists: dict[str, list[str]] = {"nodes": [], "pods": []}
+        self.lists: dict[str, list[str]] = {"nodes": [], "pods": [], "namespaces": [], "limitranges": []}
         self.secret: Object = {"metadata": {"name": "gpuslice"}}
         chance = random.Random(6)
         for name in self.names:

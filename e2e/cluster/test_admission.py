@@ -3,6 +3,7 @@
 import pytest
 from kit.cluster.install import ACCESS, SLICES
 from kit.commands import Refused
+from kit.waiting import eventually, wait_until
 
 
 def refusal(namespace, pod):
@@ -95,3 +96,36 @@ def test_annotating_an_existing_pod_is_refused(namespace, pods, before, change):
     namespace.kubectl("annotate", "pod", "p", "example.com/note=allowed")
     with pytest.raises(Refused, match="take effect when a pod is created"):
         namespace.kubectl("annotate", "--overwrite", "pod", "p", f"gpuslice.io/{change}")
+
+
+def test_a_namespace_gives_a_default_budget_and_a_maximum(namespace, pods):
+    policy = ["gpuslice.io/default-memory=2Gi", "gpuslice.io/max-memory=4Gi"]
+    namespace.kubectl("annotate", "namespace", namespace.name, *policy)
+    admitted = wait_until(lambda: namespace.admit(pods.pod("p", cards="1")), "the default")
+    assert admitted["spec"]["initContainers"][0]["resources"]["limits"][SLICES] == "8"
+    assert "allows at most 4096 MiB" in refusal(namespace, pods.pod("p", memory="5Gi"))
+
+
+def test_the_sidecar_fits_a_limit_range(namespace, pods):
+    limits = [{"type": "Container", "min": {"memory": "128Mi"}, "max": {"memory": "1Gi", "cpu": "500m"}}]
+    namespace.create(
+        {"apiVersion": "v1", "kind": "LimitRange", "metadata": {"name": "r"}, "spec": {"limits": limits}}
+    )
+
+    def sidecars_memory(**annotations):
+        admitted = namespace.admit(pods.pod("p", **annotations))
+        return admitted["spec"]["initContainers"][-1]["resources"]["limits"]["memory"]
+
+    def both_fit():
+        assert [sidecars_memory(cards="0"), sidecars_memory(memory="1Gi", engine="true")] == ["128Mi", "1Gi"]
+
+    eventually(both_fit)
+
+
+def test_the_sidecar_fits_a_pod_whose_own_resources_its_app_uses_up(module_namespace, pods):
+    resources = {"limits": {"cpu": "1", "memory": "1Gi"}}
+    pod = pods.pod("p", pods.container(resources=resources), memory="1Gi")
+    pod["spec"]["resources"] = resources
+    admitted = module_namespace.admit(pod)
+    assert admitted["spec"]["resources"]["requests"] == {"cpu": "1100m", "memory": "1088Mi"}
+    assert admitted["status"]["qosClass"] == "Guaranteed"

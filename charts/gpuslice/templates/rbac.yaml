@@ -42,9 +42,8 @@ subjects:
   - kind: ServiceAccount
     name: gpuslice-controller
     namespace: {{ .Release.Namespace | quote }}
-{{- /* Kubernetes keeps these two roles in step with its scheduler. The extender needs nothing beyond them. */}}
+{{- /* Kubernetes keeps these two roles in step with its scheduler. */}}
 {{- $roles := dict "gpuslice-scheduler" "system:kube-scheduler" "gpuslice-volume-scheduler" "system:volume-scheduler" }}
-{{- if not $certManager }}
 {{- $_ := set $roles "gpuslice-controller" "gpuslice-controller" }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -54,11 +53,15 @@ metadata:
   labels:
     {{- include "gpuslice.labels" . | nindent 4 }}
 rules:
+  - apiGroups: [""]
+    resources: [namespaces, limitranges]
+    verbs: [list, watch]
+  {{- if not $certManager }}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
     resourceNames: [gpuslice]
     verbs: [get, patch]
-{{- end }}
+  {{- end }}
 {{- range $binding, $role := $roles }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -11,6 +11,7 @@ mod pod;
 mod webhook;
 
 use std::net::SocketAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -49,7 +50,12 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let metrics = Metrics::new()?;
     let registry = metrics.registry.clone();
     let slice_size = options.injection.slice_size;
-    // It listens, and so is ready, only once the API server trusts its certificate.
+    let surroundings = Arc::new(webhook::Surroundings::default());
+    let following = async {
+        surroundings.follow(&client).await;
+        Ok(())
+    };
+    // It listens, and so is ready, only once it knows the namespaces and the API server trusts its certificate.
     let webhooks = async {
         let certificate = match options.certificate_secret {
             Some(secret) => Certificate::CertManager { secret },
@@ -58,10 +64,17 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             }
         };
         let acceptor = certificate.maintain(client.clone(), Some(metrics.certificate_expiry.clone())).await;
-        server::serve(options.listen, Some(acceptor), webhook::routes(options.injection, &metrics)).await
+        surroundings.listed().await;
+        server::serve(
+            options.listen,
+            Some(acceptor),
+            webhook::routes(options.injection, &surroundings, &metrics),
+        )
+        .await
     };
     tokio::try_join!(
         webhooks,
+        following,
         extender::run(client.clone(), &options.name, slice_size, options.placement, &metrics),
         scrape::serve(options.own_metrics_port, axum::Router::new(), move || Ok(registry.clone())),
     )?;

@@ -14,19 +14,28 @@ use serde_json::{Value, json};
 
 use super::inject::{inject, verify};
 use super::refusal::Refusal;
-use super::{Injection, copy};
+use super::{Injection, Surroundings, copy, fit};
 use crate::controller::metrics::{Metrics, timed};
 use crate::controller::pod::Pod;
 
 type Review = AdmissionReview<DynamicObject>;
-/// Given a pod, and the one that it replaces if any, says what to change.
-type Decide = fn(&Value, Option<&Value>, &Injection) -> Result<Patch, Refusal>;
+/// Says what to change in a pod.
+type Decide = fn(&Case) -> Result<Patch, Refusal>;
 
-pub fn routes(injection: Injection, metrics: &Metrics) -> Router {
+struct Case<'a> {
+    pod: &'a Value,
+    /// The pod that it replaces, if any.
+    old: Option<&'a Value>,
+    namespace: &'a str,
+    injection: &'a Injection,
+    surroundings: &'a Surroundings,
+}
+
+pub fn routes(injection: Injection, surroundings: &Arc<Surroundings>, metrics: &Metrics) -> Router {
     let route = |decide: Decide| {
-        let admissions = metrics.admissions.clone();
+        let (admissions, surroundings) = (metrics.admissions.clone(), surroundings.clone());
         post(async move |State(injection): State<Arc<Injection>>, Json(review): Json<Review>| {
-            let response = answer(review, decide, &injection);
+            let response = answer(review, decide, &injection, &surroundings);
             match (response.allowed, &response.patch) {
                 (false, _) => admissions.refused.inc(),
                 (true, None) => admissions.allowed.inc(),
@@ -43,31 +52,47 @@ pub fn routes(injection: Injection, metrics: &Metrics) -> Router {
         .with_state(Arc::new(injection))
 }
 
-fn mutate(pod: &Value, _: Option<&Value>, injection: &Injection) -> Result<Patch, Refusal> {
-    let mut annotated = pod.clone();
-    copy::restore(&mut annotated, &Pod::deserialize(pod)?);
-    Ok(json_patch::diff(pod, &inject(&annotated, injection)?))
+fn mutate(&Case { pod, namespace, injection, surroundings, .. }: &Case) -> Result<Patch, Refusal> {
+    let (mut annotated, read) = (pod.clone(), Pod::deserialize(pod)?);
+    copy::restore(&mut annotated, &read);
+    surroundings.policy(namespace).complete(&mut annotated, &read)?;
+    let mut patched = inject(&annotated, injection)?;
+    fit::fit(&mut patched, &read, &surroundings.ranges(namespace));
+    Ok(json_patch::diff(pod, &patched))
 }
 
-fn validate(pod: &Value, old: Option<&Value>, injection: &Injection) -> Result<Patch, Refusal> {
-    if let Some(old) = old {
-        let (old, new) = (Pod::deserialize(old)?, Pod::deserialize(pod)?);
-        if old.our_annotations().ne(new.our_annotations()) {
+fn validate(case: &Case) -> Result<Patch, Refusal> {
+    let pod = Pod::deserialize(case.pod)?;
+    if let Some(old) = case.old {
+        if Pod::deserialize(old)?.our_annotations().ne(pod.our_annotations()) {
             return Err(Refusal::Changed);
         }
     } else {
-        verify(pod, injection)?;
+        verify(case.pod, case.injection)?;
+        case.surroundings.policy(case.namespace).check(&pod)?;
     }
     Ok(Patch::default())
 }
 
-fn answer(review: Review, decide: Decide, injection: &Injection) -> AdmissionResponse {
+fn answer(
+    review: Review,
+    decide: Decide,
+    injection: &Injection,
+    surroundings: &Surroundings,
+) -> AdmissionResponse {
     let Ok(request): Result<AdmissionRequest<_>, _> = review.try_into() else {
         return AdmissionResponse::invalid("the review has no request");
     };
     let response = AdmissionResponse::from(&request);
     let Some(pod) = request.object else { return response.deny("the review has no pod") };
-    match decide(&json!(pod), request.old_object.map(|old| json!(old)).as_ref(), injection) {
+    let (old, namespace) = (request.old_object.map(|old| json!(old)), request.namespace.unwrap_or_default());
+    match decide(&Case {
+        pod: &json!(pod),
+        old: old.as_ref(),
+        namespace: &namespace,
+        injection,
+        surroundings,
+    }) {
         Ok(patch) if patch.is_empty() => response,
         Ok(patch) => response.clone().with_patch(patch).unwrap_or_else(|error| response.deny(error)),
         Err(refusal) => response.deny(refusal),

@@ -1,24 +1,30 @@
 //! The admission webhooks.
 //!
 //! [`plan`] reads a pod and decides what it gets, or why it is refused. [`inject`] applies the plan, and
-//! [`admission`] answers the API server.
+//! [`admission`] answers the API server. What depends on the pod's [`surroundings`] comes before and after: the
+//! namespace's [`policy`], and the [`fit`] to its LimitRanges.
 
 mod admission;
+mod amount;
 mod containers;
 mod copy;
 mod edit;
+mod fit;
 #[cfg(test)]
 mod golden;
 mod inject;
 mod plan;
+mod policy;
 mod preload;
 mod refusal;
 mod scheduler;
+mod surroundings;
 
 use gpuslice_api::{Bytes, parse_size};
 use serde_json::{Map, Value};
 
 pub use self::admission::routes;
+pub use self::surroundings::Surroundings;
 
 /// What the operator chose for every annotated pod.
 #[derive(clap::Args)]

@@ -1,11 +1,17 @@
 //! Why a pod is refused. The user reads these in `kubectl`'s output, or in their workload's events.
 
-use gpuslice_api::SettingsError;
+use gpuslice_api::{Bytes, SettingsError, SizeError};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {
     #[error(transparent)]
     Settings(#[from] SettingsError),
+    #[error("the namespace's {name} is wrong: {cause}")]
+    Policy { name: &'static str, cause: SizeError },
+    #[error(
+        "gpuslice.io/memory: the pod asks for {memory}, and the namespace's gpuslice.io/max-memory allows at most {maximum} on a card"
+    )]
+    AboveMaximum { memory: Bytes, maximum: Bytes },
     #[error("this is not a pod: {0}")]
     Malformed(#[from] serde_json::Error),
     #[error(
