@@ -8,6 +8,8 @@ use gpuslice_api::Folder;
 pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 /// The value of [`VISIBLE_DEVICES`] that makes NVIDIA's runtime add nothing.
 pub const NO_DEVICES: &str = "void";
+/// The name of the native sidecar.
+pub const SIDECAR: &str = "gpuslice";
 /// The `gpuslice` binary, in our image and in every container that has the shim.
 pub const BINARY: &str = gpuslice_api::Folder::PROGRAM_IN_POD;
 

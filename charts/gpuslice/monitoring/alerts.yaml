@@ -71,6 +71,20 @@ groups:
         annotations:
           summary: "{{ $labels.node }} offers no card."
           description: The node plugin's log says why.
+      - alert: GpusliceNoCards
+        expr: absent(gpuslice_node_offering_cards > 0)
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: No node offers a card.
+          description: Pods with a budget stay Pending. Check that the nodes have the labels in the chart's node.nodeSelector.
+      - alert: GpuslicePodsWithoutBudget
+        expr: max(gpuslice_unpatched_pods) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: Some annotated pods were created without the webhook, and have no budget.
+          description: Create them again. Each has an event with the reason GpuBudgetMissing.
       - alert: GpusliceNoLeader
         expr: absent(gpuslice_leader == 1)
         for: 5m

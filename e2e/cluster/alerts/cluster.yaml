@@ -78,8 +78,8 @@ tests:
   - name: a node that offers nothing fires alone
     interval: 1m
     input_series:
-      - {series: 'gpuslice_node_offering_cards{node="a"}', values: 0x12}
-      - {series: 'gpuslice_node_offering_cards{node="b"}', values: 1x12}
+      - {series: 'gpuslice_node_offering_cards{node="a"}', values: 0x20}
+      - {series: 'gpuslice_node_offering_cards{node="b"}', values: 1x20}
     alert_rule_test:
       - alertname: GpusliceNodeOffersNothing
         eval_time: 10m
@@ -88,3 +88,24 @@ tests:
             exp_annotations:
               summary: a offers no card.
               description: The node plugin's log says why.
+      - {alertname: GpusliceNoCards, eval_time: 18m}
+
+  - name: an install with no plugin and a pod that missed the webhook both fire
+    interval: 1m
+    input_series:
+      - {series: 'gpuslice_unpatched_pods{instance="a"}', values: 2x20}
+    alert_rule_test:
+      - alertname: GpusliceNoCards
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: No node offers a card.
+              description: Pods with a budget stay Pending. Check that the nodes have the labels in the chart's node.nodeSelector.
+      - alertname: GpuslicePodsWithoutBudget
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: warning}
+            exp_annotations:
+              summary: Some annotated pods were created without the webhook, and have no budget.
+              description: Create them again. Each has an event with the reason GpuBudgetMissing.

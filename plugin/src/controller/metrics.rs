@@ -16,6 +16,7 @@ pub struct Metrics {
     pub filter_seconds: Histogram,
     pub binds: Binds,
     pub leader: IntGauge,
+    pub unpatched: IntGauge,
     pub certificate_expiry: IntGauge,
 }
 
@@ -57,6 +58,7 @@ impl Metrics {
             webhook_seconds: seconds("webhook_seconds", "The time to answer an admission review.")?,
             filter_seconds: seconds("filter_seconds", "The time to filter the nodes for one pod.")?,
             leader: gauge("leader", "Whether this replica is the one that binds pods.")?,
+            unpatched: gauge("unpatched_pods", "Annotated pods that were created without the webhook.")?,
             certificate_expiry: gauge(
                 "certificate_expiry_timestamp_seconds",
                 "When the certificate that the webhooks serve expires.",

@@ -19,6 +19,8 @@ pub struct Cluster {
     pub starved: HashMap<String, (PodName, Need)>,
     /// Unbound pods for which the last filter left no node, by UID.
     pub refused: HashMap<String, (PodName, Need, Instant)>,
+    /// Annotated pods that the webhook never saw, by UID.
+    pub unpatched: HashMap<String, PodName>,
     has_nodes: bool,
     has_pods: bool,
 }
@@ -62,8 +64,8 @@ impl Node {
 
 impl Cluster {
     pub fn new(slice_size: Bytes) -> Self {
-        let (nodes, starved, refused) = Default::default();
-        Self { slice_size, nodes, starved, refused, has_nodes: false, has_pods: false }
+        let (nodes, starved, refused, unpatched) = Default::default();
+        Self { slice_size, nodes, starved, refused, unpatched, has_nodes: false, has_pods: false }
     }
 
     /// Whether both nodes and pods have been listed.

@@ -6,7 +6,7 @@ use kube::core::PartialObjectMeta;
 use kube::runtime::watcher::Config;
 
 use super::Extender;
-use super::summary::{ApiPod, NodeSummary, PodSummary, UNFINISHED, pod_resource};
+use super::summary::{ApiPod, NodeSummary, Sighting, UNFINISHED, pod_resource};
 use crate::mirror::{Change, mirror};
 
 pub async fn nodes(extender: &Extender) {
@@ -21,10 +21,26 @@ pub async fn nodes(extender: &Extender) {
 
 pub async fn pods(extender: &Extender) {
     let api = Api::<ApiPod>::all_with(extender.client.clone(), &pod_resource());
-    let apply = |change| match change {
-        Change::Set(pod) => extender.cluster().set_pod(pod),
-        Change::Remove(pod) => extender.cluster().remove_pod(&pod),
-        Change::Replace(pods) => extender.cluster().replace_pods(pods),
+    let apply = |change| {
+        let cluster = &mut *extender.cluster();
+        match change {
+            Change::Set(Sighting::Holder(pod)) => cluster.set_pod(*pod),
+            Change::Remove(Sighting::Holder(pod)) => cluster.remove_pod(&pod),
+            Change::Set(Sighting::Unpatched(pod)) => drop(cluster.unpatched.insert(pod.uid.clone(), pod)),
+            Change::Remove(Sighting::Unpatched(pod)) => drop(cluster.unpatched.remove(&pod.uid)),
+            Change::Replace(all) => {
+                let mut holders = Vec::new();
+                cluster.unpatched.clear();
+                for sighting in all {
+                    match sighting {
+                        Sighting::Holder(pod) => holders.push(*pod),
+                        Sighting::Unpatched(pod) => drop(cluster.unpatched.insert(pod.uid.clone(), pod)),
+                    }
+                }
+                cluster.replace_pods(holders);
+            }
+        }
+        extender.metrics.unpatched.set(cluster.unpatched.len() as i64);
     };
-    mirror("pods", api, Config::default().fields(UNFINISHED), PodSummary::of, apply).await;
+    mirror("pods", api, Config::default().fields(UNFINISHED), Sighting::of, apply).await;
 }

@@ -10,6 +10,7 @@
 mod answers;
 mod bind;
 mod cluster;
+mod events;
 #[cfg(test)]
 mod fixtures;
 mod follow;
@@ -18,6 +19,7 @@ mod pending;
 mod rooms;
 mod routes;
 mod summary;
+mod unpatched;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -98,6 +100,7 @@ pub async fn run(
             follow::pods(&extender),
             extender.leader.follow(&metrics.leader),
             pending::tend(&extender),
+            unpatched::tell(&extender),
         );
         Ok(())
     };

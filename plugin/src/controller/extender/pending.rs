@@ -5,17 +5,17 @@
 //! refused, and would not ask again for five minutes. A change to the refused pod makes it.
 
 use std::collections::HashMap;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
-use k8s_openapi::api::events::v1::Event;
 use kube::Api;
-use kube::api::{ApiResource, DynamicObject, Patch, PatchParams, PostParams};
+use kube::api::{DynamicObject, Patch, PatchParams};
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 use super::Extender;
 use super::answers::shortfall;
 use super::cluster::Cluster;
+use super::events::{timestamp, warn};
 use super::leader::Holder;
 use super::summary::{PodName, pod_resource};
 use crate::complaint::Complaint;
@@ -48,7 +48,7 @@ pub async fn tend(extender: &Extender) {
                 failure = retry(extender, pod).await.err().or(failure);
             }
             for (pod, note) in &notices {
-                failure = explain(extender, pod, note).await.err().or(failure);
+                failure = warn(&extender.client, pod, "NoRoom", note).await.err().or(failure);
             }
             failure
         };
@@ -106,28 +106,6 @@ async fn retry(extender: &Extender, pod: &PodName) -> anyhow::Result<()> {
     let patch = json!({"metadata": {"uid": pod.uid, "annotations": {RETRY_ANNOTATION: timestamp()}}});
     pods.patch_status(&pod.name, &PatchParams::default(), &Patch::Merge(patch)).await?;
     Ok(())
-}
-
-async fn explain(extender: &Extender, pod: &PodName, note: &str) -> anyhow::Result<()> {
-    let resource = ApiResource::erase::<Event>(&());
-    let mut event = DynamicObject::new("", &resource).data(json!({
-        "eventTime": timestamp(),
-        "type": "Warning",
-        "reason": "NoRoom",
-        "action": "Scheduling",
-        "note": note,
-        "regarding": {"apiVersion": "v1", "kind": "Pod", "namespace": pod.namespace, "name": pod.name, "uid": pod.uid},
-        "reportingController": "gpuslice.io/extender",
-        "reportingInstance": "gpuslice-controller",
-    }));
-    event.metadata.generate_name = Some(format!("{}-", pod.uid));
-    let events = Api::namespaced_with(extender.client.clone(), &pod.namespace, &resource);
-    events.create(&PostParams::default(), &event).await?;
-    Ok(())
-}
-
-fn timestamp() -> String {
-    humantime::format_rfc3339_micros(SystemTime::now()).to_string()
 }
 
 #[cfg(test)]

@@ -1,7 +1,7 @@
 //! The little that the extender keeps of a node or a pod.
 
 use gpuslice_api::Bytes;
-use gpuslice_api::names::SLICES_RESOURCE;
+use gpuslice_api::names::{ANNOTATION_PREFIX, SLICES_RESOURCE};
 use k8s_openapi::api::core::v1;
 use kube::ResourceExt;
 use kube::api::{ApiResource, Object, ObjectMeta};
@@ -9,6 +9,7 @@ use serde::Deserialize;
 
 use super::rooms::{Claim, Need};
 use crate::controller::pod::{Container, Spec};
+use crate::layout::SIDECAR;
 use crate::records::{NodeRecord, Plan, cards_asked};
 
 /// Selects the pods that may hold slices. One that is terminating still does.
@@ -71,6 +72,26 @@ impl PodSummary {
             claim: Claim { need, plan, started: status.start_time.is_some() },
             starved: status.conditions.iter().any(starved),
         })
+    }
+}
+
+/// What the extender keeps of any pod.
+pub enum Sighting {
+    Holder(Box<PodSummary>),
+    /// It has an annotation of ours, and was created while the webhook was not installed.
+    Unpatched(PodName),
+}
+
+impl Sighting {
+    pub fn of(pod: ApiPod) -> Option<Self> {
+        let is_annotated = pod.annotations().keys().any(|name| name.starts_with(ANNOTATION_PREFIX));
+        let has_sidecar = pod.spec.init_containers.iter().any(|container| container.name == SIDECAR);
+        let requests_slices = pod.spec.all_containers().any(|container| container.slices() > 0);
+        if is_annotated && !has_sidecar && !requests_slices {
+            let ObjectMeta { namespace, name, uid, .. } = pod.metadata;
+            return Some(Self::Unpatched(PodName { namespace: namespace?, name: name?, uid: uid? }));
+        }
+        PodSummary::of(pod).map(|pod| Self::Holder(pod.into()))
     }
 }
 

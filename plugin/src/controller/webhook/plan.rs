@@ -10,10 +10,9 @@ use super::Injection;
 use super::refusal::Refusal;
 use super::scheduler;
 use crate::controller::pod::{Container, Pod, Spec};
+pub use crate::layout::SIDECAR;
 use crate::layout::{BINARY, NO_DEVICES, Part, VISIBLE_DEVICES};
 
-/// The native sidecar.
-pub const SIDECAR: &str = "gpuslice";
 /// The init container that fills [`VOLUME`] in a pod with no card.
 pub const STAGE: &str = "gpuslice-stage";
 /// In a pod with no card, the volume that stands in for the node plugin's folders.
