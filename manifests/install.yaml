@@ -89,7 +89,7 @@ data:
               scoringStrategy:
                 type: MostAllocated
                 resources: [{name: gpuslice.io/slices, weight: 1}]
-          # A pod's own constraints hold. The built-in ones would spread every Deployment, whatever the policy.
+          # A pod's own constraints hold. The built-in ones spread by node, and the extender spreads replicas by card.
           - name: PodTopologySpread
             args: {defaultingType: List}
     extenders:
@@ -98,7 +98,7 @@ data:
         prioritizeVerb: prioritize
         preemptVerb: preempt
         bindVerb: bind
-        weight: 1
+        weight: 2
         nodeCacheCapable: true
         httpTimeout: 30s
         managedResources: [{name: gpuslice.io/slices}]
@@ -404,7 +404,7 @@ spec:
       annotations:
         kubectl.kubernetes.io/default-container: controller
         # The scheduler reads its configuration only when it starts.
-        checksum/scheduler: "c305393500670c1d"
+        checksum/scheduler: "d27aae24e233f3e6"
     spec:
       serviceAccountName: gpuslice-controller
       priorityClassName: "system-cluster-critical"

@@ -9,6 +9,9 @@ pub enum Key {
     Memory,
     Cards,
     Containers,
+    CardModels,
+    AvoidCardModels,
+    Placement,
     Reclaim,
     IdleAfter,
     MaxWait,
@@ -22,10 +25,13 @@ pub enum Key {
 
 impl Key {
     /// Every setting.
-    pub const ALL: [Self; 12] = [
+    pub const ALL: [Self; 15] = [
         Self::Memory,
         Self::Cards,
         Self::Containers,
+        Self::CardModels,
+        Self::AvoidCardModels,
+        Self::Placement,
         Self::Reclaim,
         Self::IdleAfter,
         Self::MaxWait,
@@ -43,6 +49,9 @@ impl Key {
             Self::Memory => "memory",
             Self::Cards => "cards",
             Self::Containers => "containers",
+            Self::CardModels => "card-models",
+            Self::AvoidCardModels => "avoid-card-models",
+            Self::Placement => "placement",
             Self::Reclaim => "reclaim",
             Self::IdleAfter => "idle-after",
             Self::MaxWait => "max-wait",

@@ -30,6 +30,10 @@ pub enum Problem {
     Cards(String),
     #[error("it names no container; list them with commas, or leave it out")]
     NoContainers,
+    #[error("it names no model; list parts of their names with commas, such as A100,H100, or leave it out")]
+    NoCardModels,
+    #[error("{0:?} is not a placement; write pack or spread")]
+    Packing(String),
     #[error("{0:?} is not a depth of reclaim; write off, caches or processes")]
     Reclaim(String),
     #[error(

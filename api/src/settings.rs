@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use crate::names::ANNOTATION_PREFIX;
+use crate::placement::{self, Placement};
 use crate::{Bytes, EngineSettings, Key, MAX_CARDS, Problem, SettingsError, parse_budget};
 
 /// The longest value that is read, and so the longest that a message repeats.
@@ -46,6 +47,8 @@ pub struct Settings {
     pub cards: usize,
     /// The containers that use the cards, if the user chose them.
     pub containers: Option<Vec<String>>,
+    /// Which cards it may get.
+    pub placement: Placement,
     /// How far down the ladder to go.
     pub reclaim: Reclaim,
     /// How long a process goes without a CUDA call before its caches are emptied with no pressure.
@@ -65,6 +68,7 @@ impl Default for Settings {
             memory: Bytes::ZERO,
             cards: 0,
             containers: None,
+            placement: Placement::default(),
             reclaim: Reclaim::Processes,
             idle_after: Duration::from_secs(60),
             max_wait: Duration::from_secs(10),
@@ -96,7 +100,7 @@ impl Settings {
         Self::read("--", flags)
     }
 
-    /// The flags that give the sidecar these settings. `containers` is the webhook's alone.
+    /// The flags that give the sidecar these settings. `containers` and `placement` are the controller's alone.
     pub fn to_flags(&self) -> Vec<String> {
         let flag = |key: Key, value: &dyn fmt::Display| format!("--{}={value}", key.name());
         let duration = |key, value: Duration| flag(key, &format_args!("{}ms", value.as_millis()));
@@ -149,6 +153,9 @@ impl Settings {
                 self.cards = cards.ok_or_else(|| Problem::Cards(value.into()))?;
             }
             Key::Containers => self.containers = Some(container_names(value)?),
+            Key::CardModels => self.placement.models = placement::model_names(value)?,
+            Key::AvoidCardModels => self.placement.avoided = placement::model_names(value)?,
+            Key::Placement => self.placement.packing = Some(placement::packing(value)?),
             Key::Reclaim => {
                 let depth = Reclaim::ALL.into_iter().find(|depth| depth.name().eq_ignore_ascii_case(value));
                 self.reclaim = depth.ok_or_else(|| Problem::Reclaim(value.into()))?;

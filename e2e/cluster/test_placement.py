@@ -11,6 +11,7 @@ import pytest
 from kit.cluster.install import CHART
 from kit.cluster.kube import is_ready
 from kit.cluster.plugin import RECORD
+from kit.cluster.pods import deployment
 from kit.waiting import wait_until
 
 PLAN = "placement.gpuslice.io/plan"
@@ -71,6 +72,21 @@ def test_pods_are_packed_on_the_fullest_card_that_has_room(namespace, pods):
         place(namespace, pods.anywhere().pod(name, memory=size)) for name, size in sizes.items()
     )
     assert first == rest != too_large == tight
+
+
+@pytest.mark.parametrize(("annotations", "used"), [({}, 3), ({"placement": "pack"}, 1)])
+def test_replicas_get_different_cards_unless_they_ask_to_be_packed(namespace, pods, annotations, used):
+    namespace.create(deployment(pods.pod("web", memory="1Gi", **annotations), replicas=3))
+    wait_until(lambda: len(namespace.items("pods")) == 3, "the replicas")
+    given = [cards(namespace, pod["metadata"]["name"]) for pod in namespace.items("pods")]
+    assert len(set().union(*given)) == used
+
+
+def test_a_pod_chooses_or_avoids_cards(namespace, pods, nodes):
+    wanted = nodes[1].uuids()[2]
+    assert place(namespace, pods.anywhere().pod("p", memory="1Gi", **{"card-models": wanted})) == {wanted}
+    namespace.create(pods.pod("q", memory="1Gi", **{"avoid-card-models": "simulated"}))
+    wait_until(lambda: "among the models that it allows" in namespace.events("q"), "the reason")
 
 
 def test_a_pending_pod_is_told_the_largest_room_and_starts_when_there_is_enough(namespace, pods):

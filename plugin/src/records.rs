@@ -13,7 +13,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
-use gpuslice_api::{Bytes, CardUuid, FormatError, GrantError, Key, MAX_CARDS, decode_stored};
+use gpuslice_api::{Bytes, CardUuid, FormatError, GrantError, Key, MAX_CARDS, Placement, decode_stored};
 use serde::{Deserialize, Serialize};
 
 /// The format that this build writes, and the only one that it reads. New fields need no new version.
@@ -37,6 +37,12 @@ pub struct CardOffer {
     pub uuid: CardUuid,
     /// All that pods may hold of it together, what they already hold included.
     pub slices: u64,
+    /// What it would offer if it were healthy and had no strangers. Zero is unknown.
+    #[serde(default)]
+    pub whole: u64,
+    /// The driver's name for it. Empty is unknown.
+    #[serde(default)]
+    pub model: String,
     /// For people: why that is less than the whole card.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
@@ -84,6 +90,11 @@ pub fn cards_asked(annotations: &BTreeMap<String, String>) -> usize {
     cards.filter(|cards| (1..=MAX_CARDS).contains(cards)).unwrap_or(1)
 }
 
+/// Which cards a pod may get.
+pub fn placement(annotations: &BTreeMap<String, String>) -> Placement {
+    Placement::of(|name| annotations.get(name).map(String::as_str))
+}
+
 impl FromStr for Plan {
     type Err = GrantError;
 
@@ -118,7 +129,7 @@ mod tests {
             r#"{{"version":1,"sliceSize":268435456,"later":0,
                 "cards":[{{"uuid":"{CARD}","slices":30}}],"given":{{"uid":["{CARD}"]}}}}"#
         );
-        let cards = vec![CardOffer { uuid: CARD, slices: 30, note: None }];
+        let cards = vec![CardOffer { uuid: CARD, slices: 30, whole: 0, model: String::new(), note: None }];
         let record = NodeRecord::new(Bytes::mib(256), cards, [("uid".into(), vec![CARD])].into());
         assert_eq!(NodeRecord::decode(&text).unwrap(), record);
         assert_eq!(NodeRecord::decode(&record.encode()).unwrap(), record);

@@ -13,7 +13,7 @@ extenders:
     prioritizeVerb: prioritize
     preemptVerb: preempt
     bindVerb: bind
-    weight: 1
+    weight: 2
     nodeCacheCapable: true
     httpTimeout: 30s
     managedResources: [{name: gpuslice.io/slices}]

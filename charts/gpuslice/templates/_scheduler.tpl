@@ -47,7 +47,7 @@ profiles:
           scoringStrategy:
             type: {{ eq .Values.scheduler.policy "pack" | ternary "MostAllocated" "LeastAllocated" }}
             resources: [{name: gpuslice.io/slices, weight: 1}]
-      # A pod's own constraints hold. The built-in ones would spread every Deployment, whatever the policy.
+      # A pod's own constraints hold. The built-in ones spread by node, and the extender spreads replicas by card.
       - name: PodTopologySpread
         args: {defaultingType: List}
 extenders:
@@ -56,7 +56,7 @@ extenders:
     prioritizeVerb: prioritize
     preemptVerb: preempt
     bindVerb: bind
-    weight: 1
+    weight: 2
     nodeCacheCapable: true
     httpTimeout: 30s
     managedResources: [{name: gpuslice.io/slices}]

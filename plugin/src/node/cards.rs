@@ -7,6 +7,7 @@ pub struct Card {
     pub uuid: CardUuid,
     /// The number in its device node's name.
     pub minor: u32,
+    pub model: String,
     pub condition: Condition,
     /// Its memory, less what the driver reserves for itself.
     pub usable: Bytes,
@@ -35,7 +36,15 @@ pub struct Listed {
 impl Card {
     /// A healthy card with nothing on it.
     pub fn idle(uuid: CardUuid, minor: u32, usable: Bytes) -> Self {
-        Self { uuid, minor, condition: Condition::Healthy, usable, used: Bytes::ZERO, processes: Vec::new() }
+        Self {
+            uuid,
+            minor,
+            model: String::new(),
+            condition: Condition::Healthy,
+            usable,
+            used: Bytes::ZERO,
+            processes: Vec::new(),
+        }
     }
 
     #[cfg(test)]

@@ -114,6 +114,7 @@ fn follow(
 
 fn read(device: &Device) -> anyhow::Result<Card> {
     let mut card = Card::idle(device.uuid()?.parse()?, device.minor_number()?, Bytes::ZERO);
+    card.model = optional(device.name())?.unwrap_or_default();
     let skipped = |card, reason| Ok(Card { condition: Condition::Skipped(reason), ..card });
     if optional(device.mig_mode())?.is_some_and(|mode| mode.current != 0) {
         return skipped(card, "it is in MIG mode; turn that off to share it");

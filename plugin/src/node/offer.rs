@@ -75,7 +75,7 @@ impl Slicing {
                 let healthy = claims.held.contains(&id) || room.next().is_some();
                 device(id, healthy)
             }));
-            offer.cards.push(CardOffer { uuid: card.uuid, slices, note });
+            offer.cards.push(CardOffer { uuid: card.uuid, slices, whole, model: card.model.clone(), note });
         }
         Ok(offer)
     }

@@ -17,6 +17,9 @@ pub fn choose(rooms: &Rooms, pod: &Pod, waiting: &[&Pod]) -> Option<Vec<CardUuid
     if pod.plan.len() == pod.cards && pod.plan.iter().all(fits) {
         return Some(pod.plan.clone());
     }
+    if pod.is_choosy {
+        return None;
+    }
     let mut spare = rooms.clone();
     for other in waiting {
         for card in &other.plan {
@@ -70,5 +73,11 @@ mod tests {
         assert_eq!(chosen(pod(1, 9, &[]), &[]), [0; 0]);
         assert_eq!(chosen(pod(3, 4, &[]), &[]), [0; 0]);
         assert_eq!(chosen(Pod { slices: 5, ..pod(2, 1, &[]) }, &[]), [0; 0]);
+    }
+
+    #[test]
+    fn a_pod_that_chose_a_model_gets_its_planned_cards_or_none() {
+        let choosy = |share| chosen(Pod { is_choosy: true, ..pod(1, share, &[1]) }, &[]);
+        assert_eq!([choosy(3), choosy(4)], [vec![1], vec![]]);
     }
 }

@@ -7,8 +7,11 @@ use gpuslice_api::Bytes;
 use serde::{Deserialize, Serialize};
 
 use super::cluster::Cluster;
-use super::rooms::{Need, Policy};
+use super::rooms::{Claim, MAX_SCORE, Need, Policy, Preference};
 use super::summary::NoCards;
+
+/// With the chart's weight of 2, this outweighs the scheduler's own score for how full a node is.
+const APART: u64 = 6;
 
 /// The nodes that have room, and why each other has none.
 pub struct Filtered<'a> {
@@ -39,15 +42,17 @@ struct Victim {
 }
 
 /// All nodes that are short of room get one reason, as the pod's event lists each distinct reason.
-pub fn filter<'a>(cluster: &Cluster, need: Need, names: &[&'a str]) -> Filtered<'a> {
+pub fn filter<'a>(cluster: &Cluster, pod: &Claim, names: &[&'a str]) -> Filtered<'a> {
+    let need = pod.need;
     let (mut fitting, mut short, mut failed, mut largest) = (Vec::new(), Vec::new(), Vec::new(), None);
     let mut reasons = BTreeMap::<NoCards, Rc<str>>::new();
     for &name in names {
-        match cluster.node(name).ok_or(NoCards::Absent).and_then(|node| node.no_cards().map_or(Ok(node), Err))
-        {
-            Ok(node) if node.rooms.fit(need) => fitting.push(name),
-            Ok(node) => {
-                largest = largest.max(node.rooms.largest(need.cards));
+        let node =
+            cluster.node(name).ok_or(NoCards::Absent).and_then(|node| node.no_cards().map_or(Ok(node), Err));
+        match node.map(|node| cluster.rooms_for(&node.rooms, &pod.tenant)) {
+            Ok(rooms) if rooms.fit(need) => fitting.push(name),
+            Ok(rooms) => {
+                largest = largest.max(rooms.largest(need.cards));
                 short.push(name);
             }
             Err(why) => {
@@ -55,7 +60,8 @@ pub fn filter<'a>(cluster: &Cluster, need: Need, names: &[&'a str]) -> Filtered<
             }
         }
     }
-    let reason: Rc<str> = shortfall(need, largest, cluster.slice_size).into();
+    let among = if pod.tenant.placement.is_choosy() { " among the models that it allows" } else { "" };
+    let reason: Rc<str> = (shortfall(need, largest, cluster.slice_size) + among).into();
     failed.extend(short.into_iter().map(|name| (name, reason.clone())));
     Filtered { fitting, failed }
 }
@@ -72,9 +78,22 @@ pub fn shortfall(need: Need, largest: Option<u64>, slice_size: Bytes) -> String 
     format!("the pod needs {} on {cards}, and {room}", size(need.slices))
 }
 
-pub fn prioritize<'a>(cluster: &Cluster, need: Need, policy: Policy, names: &[&'a str]) -> Vec<Score<'a>> {
-    let score = |host| cluster.node(host).map_or(0, |node| node.rooms.score(need, policy));
-    names.iter().map(|&host| Score { host, score: score(host) }).collect()
+/// If the nodes' cards differ in how many of the pod's replicas they have, only those with the fewest score.
+pub fn prioritize<'a>(cluster: &Cluster, pod: &Claim, policy: Policy, names: &[&'a str]) -> Vec<Score<'a>> {
+    let preference = Preference::of(&pod.tenant, policy);
+    let rate = |host| {
+        let rooms = cluster.rooms_for(&cluster.node(host)?.rooms, &pod.tenant);
+        Some((rooms.crowd(pod.need, preference)?, rooms.score(pod.need, preference)))
+    };
+    let rated: Vec<_> = names.iter().map(|&host| rate(host)).collect();
+    let crowds = || rated.iter().flatten().map(|(crowd, _)| *crowd);
+    let (least, most) = (crowds().min(), crowds().max());
+    let score = |rating: &Option<(usize, u64)>| match *rating {
+        Some((_, score)) if least == most => score,
+        Some((crowd, score)) if Some(crowd) == least => APART + score * (MAX_SCORE - APART) / MAX_SCORE,
+        Some(_) | None => 0,
+    };
+    names.iter().zip(&rated).map(|(&host, rating)| Score { host, score: score(rating) }).collect()
 }
 
 /// The scheduler picks victims by a node's total. This spares those whose going would leave no card with room.
@@ -89,7 +108,7 @@ pub fn preempt(cluster: &Cluster, need: Need, candidates: &mut BTreeMap<String, 
 mod tests {
     use serde_json::json;
 
-    use super::super::fixtures::{cluster, need, node, record, running};
+    use super::super::fixtures::{claim, cluster, need, node, pod, record, running, summary};
     use super::*;
     use crate::records::NodeRecord;
 
@@ -106,7 +125,7 @@ mod tests {
             listing("coarse", coarse.encode()),
         ];
         let names = ["free", "split", "small", "newer", "coarse", "unknown"];
-        let Filtered { fitting, failed } = filter(&cluster(&nodes, &[]), need(16, 1), &names);
+        let Filtered { fitting, failed } = filter(&cluster(&nodes, &[]), &claim(16, 1), &names);
         let failed = BTreeMap::from_iter(failed);
         assert_eq!(fitting, ["free"]);
         assert_eq!(&*failed["split"], "the pod needs 4096Mi on one card, and the largest room is 3072Mi");
@@ -120,7 +139,7 @@ mod tests {
 
     #[test]
     fn too_few_cards_are_named_as_the_cause() {
-        let failed = filter(&cluster(&[node("a", &[30, 30])], &[]), need(4, 3), &["a"]).failed;
+        let failed = filter(&cluster(&[node("a", &[30, 30])], &[]), &claim(4, 3), &["a"]).failed;
         assert_eq!(&*failed[0].1, "the pod needs 1024Mi on each of 3 cards, and no node has that many");
     }
 
@@ -136,5 +155,41 @@ mod tests {
             json!(candidates) == victims
         };
         assert_eq!([kept("q"), kept("r")], [true, false]);
+    }
+
+    #[test]
+    fn a_pod_that_chooses_a_model_is_told_of_the_room_on_that_model() {
+        let cluster = cluster(&[node("a", &[30, 8])], &[]);
+        let failed = |key: &str| {
+            let mut pod = pod("p", need(16, 1));
+            pod["metadata"]["annotations"][format!("gpuslice.io/{key}")] = "model 1".into();
+            filter(&cluster, &summary(&pod).claim, &["a"]).failed
+        };
+        assert!(failed("card-models")[0].1.ends_with("room is 2048Mi among the models that it allows"));
+        assert!(failed("avoid-card-models").is_empty());
+    }
+
+    #[test]
+    fn a_replica_goes_to_a_card_without_its_siblings_unless_it_asks_to_be_packed() {
+        let replica = |mut pod: serde_json::Value, placement: Option<&str>| {
+            let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "r", "uid": "r", "controller": true});
+            pod["metadata"]["ownerReferences"] = json!([owner]);
+            if let Some(placement) = placement {
+                pod["metadata"]["annotations"]["gpuslice.io/placement"] = placement.into();
+            }
+            pod
+        };
+        let siblings =
+            [("p", "a"), ("q", "b")].map(|(name, node)| replica(running(name, 20, node, &[0]), None));
+        let cluster = cluster(&[node("a", &[30]), node("b", &[30, 10, 30])], &siblings);
+        let place = |placement| {
+            let new = summary(&replica(pod("new", need(4, 1)), placement)).claim;
+            let scores = prioritize(&cluster, &new, Policy::Pack, &["a", "b"]);
+            let plan =
+                cluster.node("b").unwrap().rooms.choose(new.need, Preference::of(&new.tenant, Policy::Pack));
+            (scores[1].score >= scores[0].score + APART, plan.unwrap().0[0].0[0])
+        };
+        assert_eq!([None, Some("spread")].map(place), [(true, 1), (true, 2)]);
+        assert!(!place(Some("pack")).0);
     }
 }

@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 
 use super::Extender;
 use super::answers::shortfall;
-use super::rooms::{Claim, Claims, Need, Rooms};
+use super::rooms::{Claim, Claims, Preference, Rooms};
 use super::summary::{ApiPod, NoCards, NodeSummary, PodSummary, UNFINISHED, pod_resource};
 use crate::records::Plan;
 
@@ -76,13 +76,13 @@ async fn attempt(extender: &Extender, order: &Order) -> Result<(), BindError> {
     let pods = Api::<ApiPod>::namespaced_with(extender.client.clone(), &order.pod_namespace, &pod_resource());
     let pod = pods.get_opt(&order.pod_name).await?.and_then(PodSummary::of);
     let pod = pod.filter(|pod| pod.id.uid == order.pod_uid && pod.node.is_none());
-    let need = pod.ok_or(BindError::NotWaiting)?.claim.need;
+    let claim = pod.ok_or(BindError::NotWaiting)?.claim;
 
     let _turn = extender.turns.take(&order.node).await;
-    while began.elapsed() < PATIENCE && seems_confusable(extender, order, need) {
+    while began.elapsed() < PATIENCE && seems_confusable(extender, order, &claim) {
         sleep(POLL).await;
     }
-    let plan = choose(extender, &read_rooms(extender, order).await?, need)?;
+    let plan = choose(extender, &read_rooms(extender, order).await?, &claim)?;
     // The API server copies the annotation to the pod in the same write, and only if the UID is still this one.
     let binding = json!({
         "apiVersion": "v1",
@@ -90,7 +90,7 @@ async fn attempt(extender: &Extender, order: &Order) -> Result<(), BindError> {
         "metadata": {"name": order.pod_name, "uid": order.pod_uid, "annotations": {Plan::ANNOTATION: plan.to_string()}},
         "target": {"kind": "Node", "name": order.node},
     });
-    let claim = Claim { need, plan: Some(plan), started: false };
+    let claim = Claim { plan: Some(plan), started: false, ..claim };
     extender.cluster().send(&order.node, &order.pod_uid, claim, Instant::now());
     let result = pods.create_subresource("binding", &order.pod_name, &PostParams::default(), &binding).await;
     // After any other error it may yet take effect.
@@ -100,10 +100,10 @@ async fn attempt(extender: &Extender, order: &Order) -> Result<(), BindError> {
     Ok(result.map(|IgnoredAny| ())?)
 }
 
-fn seems_confusable(extender: &Extender, order: &Order, need: Need) -> bool {
+fn seems_confusable(extender: &Extender, order: &Order, pod: &Claim) -> bool {
     let rooms =
         extender.cluster().node(&order.node).map(|node| node.rooms_without(|uid| uid == order.pod_uid));
-    rooms.is_some_and(|rooms| matches!(choose(extender, &rooms, need), Err(BindError::Confusable)))
+    rooms.is_some_and(|rooms| matches!(choose(extender, &rooms, pod), Err(BindError::Confusable)))
 }
 
 /// Reads with no resource version see every earlier write, an earlier leader's bindings too.
@@ -126,8 +126,9 @@ async fn read_rooms(extender: &Extender, order: &Order) -> Result<Rooms, BindErr
     Ok(Rooms::of(&NodeSummary::of(node.metadata).record(extender.cluster().slice_size)?, &claims))
 }
 
-fn choose(extender: &Extender, rooms: &Rooms, need: Need) -> Result<Plan, BindError> {
-    match rooms.choose(need, extender.policy) {
+fn choose(extender: &Extender, rooms: &Rooms, pod: &Claim) -> Result<Plan, BindError> {
+    let (need, rooms) = (pod.need, extender.cluster().rooms_for(rooms, &pod.tenant));
+    match rooms.choose(need, Preference::of(&pod.tenant, extender.policy)) {
         Some(plan) if rooms.would_confuse(need, &plan) => Err(BindError::Confusable),
         Some(plan) => Ok(plan),
         None => {

@@ -1,12 +1,14 @@
 //! Every node's rooms, kept up to date one change at a time so that a filter only looks them up.
 
+use std::borrow::Cow;
 use std::collections::{HashMap, HashSet};
 use std::time::{Duration, Instant};
 
 use gpuslice_api::Bytes;
 
 use super::rooms::{Claim, Claims, Need, Rooms};
-use super::summary::{NoCards, NodeSummary, PodName, PodSummary};
+use super::summary::{NoCards, NodeSummary, PodSummary};
+use super::tenant::{PodName, Tenant};
 use crate::records::NodeRecord;
 
 /// How long after it was sent a binding may still take effect: the API server's limit on a request.
@@ -75,6 +77,11 @@ impl Cluster {
 
     pub fn node(&self, name: &str) -> Option<&Node> {
         self.nodes.get(name)
+    }
+
+    /// A node's rooms as one pod may use them.
+    pub fn rooms_for<'a>(&self, rooms: &'a Rooms, pod: &Tenant) -> Cow<'a, Rooms> {
+        rooms.seen_by(pod)
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = (&String, &Node)> {

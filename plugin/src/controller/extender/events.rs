@@ -7,7 +7,7 @@ use kube::api::{ApiResource, DynamicObject, PostParams};
 use kube::{Api, Client};
 use serde_json::json;
 
-use super::summary::PodName;
+use super::tenant::PodName;
 
 pub async fn warn(client: &Client, pod: &PodName, reason: &str, note: &str) -> anyhow::Result<()> {
     let resource = ApiResource::erase::<Event>(&());

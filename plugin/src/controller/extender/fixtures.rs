@@ -6,7 +6,7 @@ use gpuslice_api::{Bytes, CardUuid};
 use serde_json::{Value, json};
 
 use super::cluster::Cluster;
-use super::rooms::Need;
+use super::rooms::{Claim, Need};
 use super::summary::{NodeSummary, PodSummary};
 use crate::records::{CardOffer, NodeRecord, Plan};
 
@@ -24,6 +24,8 @@ pub fn record(offers: &[u64]) -> NodeRecord {
     let offer = |(number, slices): (u8, &u64)| CardOffer {
         uuid: CardUuid([number; 16]),
         slices: *slices,
+        whole: *slices,
+        model: format!("Model {number}"),
         note: None,
     };
     NodeRecord::new(SLICE, (0..).zip(offers).map(offer).collect(), BTreeMap::new())
@@ -44,6 +46,11 @@ pub fn pod(name: &str, need: Need) -> Value {
         "metadata": {"name": name, "namespace": "team", "uid": name, "annotations": annotations},
         "spec": {"initContainers": [{"name": "gpuslice", "resources": {"limits": limits}}]},
     })
+}
+
+/// The claim of a pod with no wishes.
+pub fn claim(slices: u64, cards: usize) -> Claim {
+    summary(&pod("new", need(slices, cards))).claim
 }
 
 pub fn running(name: &str, slices: u64, node: &str, cards: &[u8]) -> Value {

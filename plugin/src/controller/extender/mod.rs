@@ -19,6 +19,7 @@ mod pending;
 mod rooms;
 mod routes;
 mod summary;
+mod tenant;
 mod unpatched;
 
 use std::net::{Ipv4Addr, SocketAddr};

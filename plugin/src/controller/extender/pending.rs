@@ -17,7 +17,8 @@ use super::answers::shortfall;
 use super::cluster::Cluster;
 use super::events::{timestamp, warn};
 use super::leader::Holder;
-use super::summary::{PodName, pod_resource};
+use super::summary::pod_resource;
+use super::tenant::PodName;
 use crate::complaint::Complaint;
 
 const PERIOD: Duration = Duration::from_secs(1);

@@ -1,14 +1,17 @@
 //! The free slices on each card of one node, and the choice among them. [`crate::records`] gives the sum.
 
+use std::borrow::Cow;
 use std::cmp::Reverse;
 use std::collections::HashMap;
+use std::sync::Arc;
 
-use gpuslice_api::CardUuid;
+use gpuslice_api::{CardUuid, Packing};
 
+use super::tenant::Tenant;
 use crate::records::{NodeRecord, Plan};
 
 /// The highest score that the scheduler takes from an extender.
-const MAX_SCORE: u64 = 10;
+pub const MAX_SCORE: u64 = 10;
 
 /// How to choose among the cards that have room.
 #[derive(Clone, Copy, Debug, clap::ValueEnum)]
@@ -17,6 +20,31 @@ pub enum Policy {
     Pack,
     /// The emptiest, which leaves each pod the most compute
     Spread,
+}
+
+/// How one pod's cards are chosen.
+#[derive(Clone, Copy)]
+pub struct Preference<'a> {
+    policy: Policy,
+    /// Before the policy, cards with the fewest pods of this workload come first.
+    apart_from: Option<&'a str>,
+}
+
+impl<'a> Preference<'a> {
+    /// Replicas on one card would fail together, so they are kept apart unless they ask to be packed.
+    pub fn of(pod: &'a Tenant, default: Policy) -> Self {
+        match pod.placement.packing {
+            Some(Packing::Pack) => Policy::Pack.into(),
+            Some(Packing::Spread) => Self { policy: Policy::Spread, apart_from: pod.workload.as_deref() },
+            None => Self { policy: default, apart_from: pod.workload.as_deref() },
+        }
+    }
+}
+
+impl From<Policy> for Preference<'_> {
+    fn from(policy: Policy) -> Self {
+        Self { policy, apart_from: None }
+    }
 }
 
 /// What a pod asks for. Neither figure is zero.
@@ -42,20 +70,32 @@ pub struct Claim {
     pub plan: Option<Plan>,
     /// Whether the kubelet has said that it admitted the pod. The node's record may say so sooner.
     pub started: bool,
+    pub tenant: Arc<Tenant>,
 }
 
 /// By the pod's UID.
 pub type Claims = HashMap<String, Claim>;
 
-#[derive(Clone, Copy, Debug)]
-struct Card {
-    uuid: CardUuid,
+#[derive(Clone, Debug)]
+pub struct Card {
+    pub uuid: CardUuid,
+    model: String,
     offered: u64,
-    free: u64,
+    pub free: u64,
+    /// The pods on it, and the slices that each has of it.
+    pub held: Vec<(Arc<Tenant>, u64)>,
+}
+
+impl Card {
+    fn crowd(&self, preference: Preference) -> usize {
+        let of =
+            |workload| self.held.iter().filter(|(pod, _)| pod.workload.as_deref() == Some(workload)).count();
+        preference.apart_from.map_or(0, of)
+    }
 }
 
 /// One node's cards, roomiest first.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Rooms {
     cards: Vec<Card>,
     unadmitted: Vec<Claim>,
@@ -63,8 +103,13 @@ pub struct Rooms {
 
 impl Rooms {
     pub fn of<'a>(record: &NodeRecord, claims: impl IntoIterator<Item = (&'a String, &'a Claim)>) -> Self {
-        let cards =
-            record.cards.iter().map(|card| Card { uuid: card.uuid, offered: card.slices, free: card.slices });
+        let cards = record.cards.iter().map(|card| Card {
+            uuid: card.uuid,
+            model: card.model.clone(),
+            offered: card.slices,
+            free: card.slices,
+            held: Vec::new(),
+        });
         let mut rooms = Self { cards: cards.collect(), unadmitted: Vec::new() };
         let mut unplanned = Vec::new();
         for (uid, claim) in claims {
@@ -73,19 +118,29 @@ impl Rooms {
                 rooms.unadmitted.push(claim.clone());
             }
             match given.or(claim.plan.as_ref().map(|plan| &plan.0)) {
-                Some(cards) => rooms.take(cards, claim.need),
-                None => unplanned.push(claim.need),
+                Some(cards) => rooms.take(cards, claim),
+                None => unplanned.push(claim),
             }
         }
         // The node plugin gives these the best fit.
-        unplanned.sort_by_key(|need| Reverse((need.slices, need.cards)));
-        for need in unplanned {
+        unplanned.sort_by_key(|claim| Reverse((claim.need.slices, claim.need.cards)));
+        for claim in unplanned {
             rooms.sort();
-            if let Some(plan) = rooms.choose(need, Policy::Pack) {
-                rooms.take(&plan.0, need);
+            if let Some(plan) = rooms.choose(claim.need, Policy::Pack) {
+                rooms.take(&plan.0, claim);
             }
         }
         rooms.sort();
+        rooms
+    }
+
+    /// Without the cards that `pod` rules out.
+    pub fn seen_by(&self, pod: &Tenant) -> Cow<'_, Self> {
+        let mut rooms = Cow::Borrowed(self);
+        let suits = |card: &Card| pod.placement.allows(&card.model, card.uuid);
+        if !self.cards.iter().all(suits) {
+            rooms.to_mut().cards.retain(suits);
+        }
         rooms
     }
 
@@ -98,22 +153,29 @@ impl Rooms {
         self.largest(need.cards) >= Some(need.slices)
     }
 
-    pub fn choose(&self, need: Need, policy: Policy) -> Option<Plan> {
-        let mut cards: Vec<CardUuid> = self.chosen(need, policy)?.iter().map(|card| card.uuid).collect();
+    pub fn choose<'a>(&self, need: Need, preference: impl Into<Preference<'a>>) -> Option<Plan> {
+        let mut cards: Vec<CardUuid> =
+            self.chosen(need, preference.into())?.iter().map(|card| card.uuid).collect();
         cards.sort();
         Some(Plan(cards))
     }
 
     /// How well the chosen cards suit the policy, by the part of them that would be taken.
-    pub fn score(&self, need: Need, policy: Policy) -> u64 {
-        let Some(chosen) = self.chosen(need, policy) else { return 0 };
+    pub fn score<'a>(&self, need: Need, preference: impl Into<Preference<'a>>) -> u64 {
+        let preference = preference.into();
+        let Some(chosen) = self.chosen(need, preference) else { return 0 };
         let free =
             chosen.iter().map(|card| (card.free - need.slices).saturating_mul(MAX_SCORE) / card.offered);
         let free = free.sum::<u64>() / need.cards as u64;
-        match policy {
+        match preference.policy {
             Policy::Pack => MAX_SCORE - free,
             Policy::Spread => free,
         }
+    }
+
+    /// How many pods of the same workload the chosen cards have.
+    pub fn crowd(&self, need: Need, preference: Preference) -> Option<usize> {
+        Some(self.chosen(need, preference)?.iter().map(|card| card.crowd(preference)).sum())
     }
 
     /// Whether a pod with this plan must wait until another is admitted.
@@ -126,18 +188,22 @@ impl Rooms {
             .any(|other| other.need.total() == need.total() && other.plan.as_ref() != Some(plan))
     }
 
-    fn chosen(&self, need: Need, policy: Policy) -> Option<&[Card]> {
-        let fitting = &self.cards[..self.cards.partition_point(|card| card.free >= need.slices)];
-        let spare = fitting.len().checked_sub(need.cards)?;
-        Some(match policy {
-            Policy::Pack => &fitting[spare..],
-            Policy::Spread => &fitting[..need.cards],
-        })
+    fn chosen(&self, need: Need, preference: Preference) -> Option<Vec<&Card>> {
+        let mut fitting: Vec<&Card> = self.cards.iter().take_while(|card| card.free >= need.slices).collect();
+        match preference.policy {
+            Policy::Pack => fitting.reverse(),
+            Policy::Spread => {}
+        }
+        fitting.sort_by_key(|card| card.crowd(preference));
+        fitting.truncate(need.cards);
+        (fitting.len() == need.cards).then_some(fitting)
     }
 
-    fn take(&mut self, cards: &[CardUuid], need: Need) {
+    fn take(&mut self, cards: &[CardUuid], claim: &Claim) {
         for card in self.cards.iter_mut().filter(|card| cards.contains(&card.uuid)) {
-            card.free = card.free.saturating_sub(need.total().div_ceil(cards.len() as u64));
+            let slices = claim.need.total().div_ceil(cards.len() as u64);
+            card.free = card.free.saturating_sub(slices);
+            card.held.push((claim.tenant.clone(), slices));
         }
     }
 

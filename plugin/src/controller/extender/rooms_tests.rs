@@ -11,6 +11,7 @@ fn claims(pods: &[(u64, &[u8])], started: bool) -> Claims {
         need: need(*slices, cards.len().max(1)),
         plan: (!cards.is_empty()).then(|| plan(cards)),
         started,
+        tenant: Arc::default(),
     };
     pods.iter().enumerate().map(|(index, pod)| (format!("pod{index}"), claim(pod))).collect()
 }
@@ -97,7 +98,7 @@ proptest! {
                 prop_assert!(*free >= slices);
                 *free -= slices;
             }
-            claims.insert(claims.len().to_string(), Claim { need, plan: Some(plan), started: true });
+            claims.insert(claims.len().to_string(), Claim { need, plan: Some(plan), started: true, tenant: Arc::default() });
         }
     }
 }

@@ -93,7 +93,7 @@ async fn filter(State(extender): Shared, body: Bytes) -> Response {
             return failure("it is still listing nodes and pods").into_response();
         }
         Some(pod) => {
-            let filtered = answers::filter(&cluster, pod.claim.need, &names);
+            let filtered = answers::filter(&cluster, &pod.claim, &names);
             cluster.refused.remove(&pod.id.uid);
             if filtered.fitting.is_empty() {
                 cluster.refused.insert(pod.id.uid.clone(), (pod.id, pod.claim.need, Instant::now()));
@@ -107,7 +107,7 @@ async fn filter(State(extender): Shared, body: Bytes) -> Response {
 async fn prioritize(State(extender): Shared, body: Bytes) -> Response {
     match read(&body) {
         Ok((Some(pod), names)) => {
-            Json(answers::prioritize(&extender.cluster(), pod.claim.need, extender.policy, &names))
+            Json(answers::prioritize(&extender.cluster(), &pod.claim, extender.policy, &names))
                 .into_response()
         }
         Ok((None, _)) => Json(json!([])).into_response(),

@@ -8,9 +8,10 @@ use kube::api::{ApiResource, Object, ObjectMeta};
 use serde::Deserialize;
 
 use super::rooms::{Claim, Need};
+use super::tenant::{PodName, Tenant};
 use crate::controller::pod::{Container, Spec};
 use crate::layout::SIDECAR;
-use crate::records::{NodeRecord, Plan, cards_asked};
+use crate::records::{NodeRecord, Plan, cards_asked, placement};
 
 /// Selects the pods that may hold slices. One that is terminating still does.
 pub const UNFINISHED: &str = "status.phase!=Succeeded,status.phase!=Failed";
@@ -36,13 +37,6 @@ struct Condition {
     message: String,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PodName {
-    pub namespace: String,
-    pub name: String,
-    pub uid: String,
-}
-
 /// A pod that requests slices.
 pub struct PodSummary {
     pub id: PodName,
@@ -61,15 +55,20 @@ impl PodSummary {
         let cards = cards_asked(pod.annotations());
         let need = Need { slices: total.div_ceil(cards as u64), cards };
         let plan = Plan::of(pod.annotations());
+        let placement = placement(pod.annotations());
+        let controller = pod.owner_references().iter().find(|owner| owner.controller == Some(true));
+        let workload = controller.map(|owner| owner.uid.clone());
         let status = pod.status.unwrap_or_default();
         let starved = |it: &Condition| {
             it.reason == "Unschedulable" && it.message.contains(&format!("Insufficient {SLICES_RESOURCE}"))
         };
         let ObjectMeta { namespace, name, uid, .. } = pod.metadata;
+        let id = PodName { namespace: namespace?, name: name?, uid: uid? };
+        let tenant = Tenant { id: id.clone(), workload, placement };
         Some(Self {
-            id: PodName { namespace: namespace?, name: name?, uid: uid? },
+            id,
             node: Some(pod.spec.node_name).filter(|node| !node.is_empty()),
-            claim: Claim { need, plan, started: status.start_time.is_some() },
+            claim: Claim { need, plan, started: status.start_time.is_some(), tenant: tenant.into() },
             starved: status.conditions.iter().any(starved),
         })
     }

@@ -130,6 +130,14 @@ fn a_copy_without_annotations_gets_the_same_spec_again() {
 }
 
 #[test]
+fn a_model_cannot_be_chosen_around_the_extender() {
+    let mut pod = edited("job", "/metadata/annotations/gpuslice.io~1card-models", json!("H100"));
+    inject(&pod, &injection()).unwrap();
+    pod["spec"]["nodeName"] = "a".into();
+    assert!(inject(&pod, &injection()).unwrap_err().to_string().contains("model, and nodeName goes around"));
+}
+
+#[test]
 fn each_refusal_names_its_cause() {
     let visible = |value| json!([{"name": "NVIDIA_VISIBLE_DEVICES", "value": value}]);
     let limit = |resource: &str| json!({"limits": {resource: "2"}});

@@ -54,7 +54,7 @@ impl Plan {
         let plan = Self {
             chosen: choose(&pod.spec, settings.containers.as_deref())?,
             slices: settings.memory.units(injection.slice_size).saturating_mul(settings.cards as u64),
-            scheduler: scheduler::replacement(&pod.spec, settings.cards, injection)?,
+            scheduler: scheduler::replacement(&pod.spec, &settings, injection)?,
             settings,
         };
         plan.check_names(&pod.spec)?;

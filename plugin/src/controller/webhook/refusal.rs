@@ -26,6 +26,10 @@ pub enum Refusal {
     )]
     Unplanned { cards: usize, field: &'static str },
     #[error(
+        "only the gpuslice extender can choose a card's model, and {0} goes around it; remove one of the two"
+    )]
+    Unchosen(&'static str),
+    #[error(
         "container {container:?} requests {resource}, and the pod has no gpuslice.io/memory annotation, \
          so nothing would hold it to a budget; add the annotation and remove the request"
     )]

@@ -1,6 +1,8 @@
 //! Which scheduler a pod goes to. The stock one counts a node's slices as one pool, so by itself it would
 //! send a pod where no one card has room.
 
+use gpuslice_api::Settings;
+
 use super::Injection;
 use super::refusal::Refusal;
 use crate::controller::pod::Spec;
@@ -12,11 +14,15 @@ const DEFAULT: &str = "default-scheduler";
 /// The scheduler to put in place of the pod's own, or `None` to keep that.
 pub fn replacement(
     spec: &Spec,
-    cards: usize,
+    settings: &Settings,
     injection: &Injection,
 ) -> Result<Option<&'static str>, Refusal> {
-    let name = &spec.scheduler_name;
-    let unplanned = |field| if cards > 1 { Err(Refusal::Unplanned { cards, field }) } else { Ok(None) };
+    let (name, cards) = (&spec.scheduler_name, settings.cards);
+    let unplanned = |field| match cards {
+        2.. => Err(Refusal::Unplanned { cards, field }),
+        1 if settings.placement.is_choosy() => Err(Refusal::Unchosen(field)),
+        _ => Ok(None),
+    };
     if !spec.node_name.is_empty() {
         unplanned("nodeName")
     } else if cards == 0 || name == OURS || injection.extender_scheduler.contains(name) {

@@ -16,7 +16,7 @@ use super::Api;
 use crate::count;
 use crate::mirror::{Change, mirror};
 use crate::node::update;
-use crate::records::{Plan, cards_asked};
+use crate::records::{Plan, cards_asked, placement};
 
 /// The kubelet and the watch hear of a pod at about the same time, in either order.
 const WATCH_PATIENCE: Duration = Duration::from_millis(500);
@@ -39,6 +39,8 @@ pub struct Pod {
     pub cards: usize,
     /// Empty if the extender did not place it.
     pub plan: Vec<CardUuid>,
+    /// Whether it rules out some cards, so that no others than the planned ones will do.
+    pub is_choosy: bool,
     /// Whether the kubelet has reported on it.
     pub admitted: bool,
     pub terminating: bool,
@@ -63,6 +65,7 @@ impl Pod {
             slices,
             cards: cards_asked(pod.annotations()),
             plan: Plan::of(pod.annotations()).map_or(Vec::new(), |Plan(cards)| cards),
+            is_choosy: placement(pod.annotations()).is_choosy(),
             admitted: status.is_some_and(|status| status.start_time.is_some()),
             terminating: pod.metadata.deletion_timestamp.is_some(),
         })
