@@ -102,15 +102,37 @@ def test_a_pending_pod_is_told_the_largest_room_and_starts_when_there_is_enough(
     namespace.await_ready("split")
 
 
-def test_a_higher_priority_preempts_when_that_makes_room(namespace, pods):
-    priority = namespace.name
-    namespace.kubectl("create", "priorityclass", priority, "--value=1000")
-    try:
-        place(namespace, pods.pod("low", memory="5Gi", cards="4"))
-        place(namespace, pods.pod("high", memory="6Gi", cards="2"), priorityClassName=priority)
-        assert [pod["metadata"]["name"] for pod in namespace.items("pods")] == ["high"]
-    finally:
-        namespace.kubectl("delete", "priorityclass", priority)
+@pytest.fixture
+def priority(namespace):
+    namespace.kubectl("create", "priorityclass", namespace.name, "--value=1000")
+    yield namespace.name
+    namespace.kubectl("delete", "priorityclass", namespace.name)
+
+
+def test_a_higher_priority_preempts_when_that_makes_room(namespace, pods, priority):
+    place(namespace, pods.pod("low", memory="5Gi", cards="4"))
+    place(namespace, pods.pod("high", memory="6Gi", cards="2"), priorityClassName=priority)
+    assert [pod["metadata"]["name"] for pod in namespace.items("pods")] == ["high"]
+
+
+def test_one_unprotected_pod_is_evicted_for_room_on_a_card_and_its_replacement_waits(
+    namespace, pods, priority
+):
+    """The node has enough slices in all, so the scheduler by itself would evict nobody."""
+    guarded = pods.pod("guarded", memory="4Gi", cards="2")
+    guarded["metadata"]["labels"] = {"app": "guarded"}
+    namespace.start(guarded)
+    namespace.kubectl("create", "poddisruptionbudget", "b", "--selector=app=guarded", "--min-available=1")
+    namespace.create(deployment(pods.pod("web", memory="5Gi"), replicas=2))
+    namespace.kubectl("rollout", "status", "--timeout=90s", "deployment/web")
+    before = {pod["metadata"]["name"] for pod in namespace.items("pods")}
+
+    place(namespace, pods.pod("high", memory="6Gi"), priorityClassName=priority)
+
+    (victim,) = before - {pod["metadata"]["name"] for pod in namespace.items("pods")}
+    assert victim.startswith("web")
+    events = namespace.items("events", "--field-selector=reason=Preempted")
+    assert [event["involvedObject"]["name"] for event in events] == [victim]
 
 
 def test_the_other_replica_takes_over_and_knows_what_was_bound(install, namespace, pods):

@@ -56,6 +56,10 @@ rules:
   - apiGroups: [""]
     resources: [namespaces, limitranges]
     verbs: [list, watch]
+  # Preemption evicts, so that disruption budgets hold. The scheduler's role lets it delete any pod already.
+  - apiGroups: [""]
+    resources: [pods/eviction]
+    verbs: [create]
   {{- if not $certManager }}
   - apiGroups: [admissionregistration.k8s.io]
     resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]

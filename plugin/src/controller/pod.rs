@@ -31,6 +31,8 @@ pub struct Spec {
     pub scheduler_name: String,
     pub runtime_class_name: Option<String>,
     pub host_network: bool,
+    pub priority: i32,
+    pub preemption_policy: Option<String>,
     pub security_context: SecurityContext,
 }
 

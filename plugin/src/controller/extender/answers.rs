@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::time::Instant;
 
 use gpuslice_api::Bytes;
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use super::cluster::Cluster;
 use super::rooms::{Claim, MAX_SCORE, Need, Policy, Preference};
-use super::summary::NoCards;
+use super::summary::{NoCards, PodSummary};
 
 /// With the chart's weight of 2, this outweighs the scheduler's own score for how full a node is.
 const APART: u64 = 6;
@@ -26,20 +27,8 @@ pub struct Score<'a> {
     score: u64,
 }
 
-/// The pods that the scheduler would evict from one node.
-#[derive(Deserialize, Serialize)]
-pub struct Victims {
-    #[serde(rename = "Pods")]
-    pods: Option<Vec<Victim>>,
-    #[serde(rename = "NumPDBViolations")]
-    violations: i64,
-}
-
-#[derive(Deserialize, Serialize)]
-struct Victim {
-    #[serde(rename = "UID")]
-    uid: String,
-}
+/// The pods that the scheduler would evict from one node. They are passed back unread.
+pub type Victims = serde_json::Value;
 
 /// All nodes that are short of room get one reason, as the pod's event lists each distinct reason.
 pub fn filter<'a>(cluster: &Cluster, pod: &Claim, names: &[&'a str]) -> Filtered<'a> {
@@ -96,12 +85,21 @@ pub fn prioritize<'a>(cluster: &Cluster, pod: &Claim, policy: Policy, names: &[&
     names.iter().zip(&rated).map(|(&host, rating)| Score { host, score: score(rating) }).collect()
 }
 
-/// The scheduler picks victims by a node's total. This spares those whose going would leave no card with room.
-pub fn preempt(cluster: &Cluster, need: Need, candidates: &mut BTreeMap<String, Victims>) {
-    candidates.retain(|name, victims| {
-        let is_victim = |uid: &str| victims.pods.iter().flatten().any(|victim| victim.uid == uid);
-        cluster.node(name).is_some_and(|node| node.rooms_without(is_victim).fit(need))
-    });
+/// The scheduler picks victims by a node's total, so it may go on only where the cards have room already and
+/// something else is short. If that is nowhere, we choose the victims ourselves, on one of its nodes.
+pub fn preempt(cluster: &mut Cluster, pod: &PodSummary, candidates: &mut BTreeMap<String, Victims>) {
+    let has_room = |name: &str| {
+        cluster
+            .node(name)
+            .is_some_and(|node| cluster.rooms_for(&node.rooms, &pod.claim.tenant).fit(pod.claim.need))
+    };
+    let short: Vec<String> =
+        candidates.extract_if(.., |name, _| !has_room(name)).map(|(name, _)| name).collect();
+    if candidates.is_empty() {
+        cluster.hope(pod, short.iter().map(String::as_str), Instant::now());
+    } else {
+        cluster.hopes.remove(&pod.id.uid);
+    }
 }
 
 #[cfg(test)]
@@ -144,17 +142,20 @@ mod tests {
     }
 
     #[test]
-    fn victims_on_different_cards_are_spared() {
-        let pods =
-            [("p", 0), ("q", 0), ("r", 1), ("s", 1)].map(|(name, card)| running(name, 10, "a", &[card]));
-        let cluster = cluster(&[node("a", &[20, 20])], &pods);
-        let kept = |second: &str| {
-            let victims = json!({"a": {"Pods": [{"UID": "p"}, {"UID": second}], "NumPDBViolations": 1}});
-            let mut candidates = serde_json::from_value(victims.clone()).unwrap();
-            preempt(&cluster, need(20, 1), &mut candidates);
-            json!(candidates) == victims
+    fn the_scheduler_preempts_only_where_the_cards_have_room_and_otherwise_we_do() {
+        let mut cluster =
+            cluster(&[node("full", &[20]), node("roomy", &[20])], &[running("p", 10, "full", &[0])]);
+        let mut urgent = pod("urgent", need(20, 1));
+        urgent["spec"]["priority"] = 1.into();
+        let mut ask = |pod: &serde_json::Value, names: &[&str]| {
+            let mut candidates = names.iter().map(|name| (name.to_string(), json!({}))).collect();
+            preempt(&mut cluster, &summary(pod), &mut candidates);
+            (candidates.into_keys().collect::<String>(), cluster.hopes.len())
         };
-        assert_eq!([kept("q"), kept("r")], [true, false]);
+        assert_eq!(ask(&urgent, &["full"]), (String::new(), 1));
+        assert_eq!(ask(&urgent, &["full", "roomy"]), ("roomy".into(), 0));
+        urgent["spec"]["preemptionPolicy"] = "Never".into();
+        assert_eq!(ask(&urgent, &["full"]), (String::new(), 0));
     }
 
     #[test]

@@ -1,7 +1,8 @@
 //! Every node's rooms, kept up to date one change at a time so that a filter only looks them up.
 
 use std::borrow::Cow;
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeSet, HashMap, HashSet};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use gpuslice_api::Bytes;
@@ -13,6 +14,8 @@ use crate::records::NodeRecord;
 
 /// How long after it was sent a binding may still take effect: the API server's limit on a request.
 const IN_FLIGHT: Duration = Duration::from_secs(60);
+/// How long room is kept for a pod that no longer asks for it. The scheduler asks every five minutes.
+const KEEP: Duration = Duration::from_secs(360);
 
 pub struct Cluster {
     pub slice_size: Bytes,
@@ -23,8 +26,24 @@ pub struct Cluster {
     pub refused: HashMap<String, (PodName, Need, Instant)>,
     /// Annotated pods that the webhook never saw, by UID.
     pub unpatched: HashMap<String, PodName>,
+    /// Unbound pods for which preemption might make room, by UID.
+    pub hopes: HashMap<String, Hope>,
+    kept: HashMap<String, Kept>,
     has_nodes: bool,
     has_pods: bool,
+}
+
+pub struct Hope {
+    pub claim: Claim,
+    pub nodes: BTreeSet<String>,
+    pub since: Instant,
+}
+
+/// Room that was made for a pod.
+struct Kept {
+    node: String,
+    claim: Claim,
+    since: Instant,
 }
 
 pub struct Node {
@@ -44,6 +63,10 @@ impl Node {
 
     pub fn no_cards(&self) -> Option<NoCards> {
         self.record.as_ref().err().copied()
+    }
+
+    pub fn is_leaving(&self, uid: &str) -> bool {
+        self.claims.get(uid).is_some_and(|claim| claim.tenant.terminating)
     }
 
     pub fn sent(&self) -> impl Iterator<Item = (&String, &Claim)> {
@@ -66,8 +89,18 @@ impl Node {
 
 impl Cluster {
     pub fn new(slice_size: Bytes) -> Self {
-        let (nodes, starved, refused, unpatched) = Default::default();
-        Self { slice_size, nodes, starved, refused, unpatched, has_nodes: false, has_pods: false }
+        let (nodes, starved, refused, unpatched, hopes, kept) = Default::default();
+        Self {
+            slice_size,
+            nodes,
+            starved,
+            refused,
+            unpatched,
+            hopes,
+            kept,
+            has_nodes: false,
+            has_pods: false,
+        }
     }
 
     /// Whether both nodes and pods have been listed.
@@ -81,7 +114,52 @@ impl Cluster {
 
     /// A node's rooms as one pod may use them.
     pub fn rooms_for<'a>(&self, rooms: &'a Rooms, pod: &Tenant) -> Cow<'a, Rooms> {
-        rooms.seen_by(pod)
+        let kept = self.kept.values().map(|kept| &kept.claim);
+        rooms.seen_by(
+            pod,
+            kept.filter(|claim| claim.tenant.priority >= pod.priority && claim.tenant.id != pod.id),
+        )
+    }
+
+    /// Notes nodes that would take a pod if only their cards had room.
+    pub fn hope<'a>(&mut self, pod: &PodSummary, names: impl Iterator<Item = &'a str>, now: Instant) {
+        let is_lesser = |claim: &Claim| claim.tenant.priority < pod.claim.tenant.priority;
+        let has_lesser = |name: &&str| {
+            pod.may_preempt && self.node(name).is_some_and(|node| node.claims.values().any(is_lesser))
+        };
+        let mut nodes: Vec<String> = names.filter(has_lesser).map(String::from).collect();
+        if !nodes.is_empty() {
+            // The scheduler may name only a sample, without the node that earlier victims are still leaving.
+            let is_clearing = |name: &&String| {
+                self.node(name).is_some_and(|node| node.claims.keys().any(|uid| node.is_leaving(uid)))
+            };
+            nodes.extend(self.kept.get(&pod.id.uid).map(|kept| &kept.node).filter(is_clearing).cloned());
+            let new = || Hope { claim: pod.claim.clone(), nodes: BTreeSet::new(), since: now };
+            self.hopes.entry(pod.id.uid.clone()).or_insert_with(new).nodes.extend(nodes);
+        }
+    }
+
+    /// Keeps the room of `claim`'s plan from pods that are no more important, until its pod is bound or gone.
+    pub fn keep(&mut self, node: &str, claim: Claim, now: Instant) {
+        self.kept.insert(claim.tenant.id.uid.clone(), Kept { node: node.into(), claim, since: now });
+    }
+
+    /// Ends all preemption for a pod.
+    pub fn release(&mut self, uid: &str) {
+        self.hopes.remove(uid);
+        if let Some(kept) = self.kept.remove(uid) {
+            self.edit(&kept.node, |_| {});
+        }
+    }
+
+    /// Notes an eviction before the watch shows it, so that no other pod is evicted for the same room.
+    pub fn evicted(&mut self, node: &str, uid: &str) {
+        self.edit(node, |node| {
+            node.claims
+                .get_mut(uid)
+                .into_iter()
+                .for_each(|claim| Arc::make_mut(&mut claim.tenant).terminating = true);
+        });
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = (&String, &Node)> {
@@ -112,6 +190,7 @@ impl Cluster {
         self.starved.remove(&uid);
         if let Some(node) = pod.node {
             self.refused.remove(&uid);
+            self.release(&uid);
             if self.node(&node).and_then(|node| node.claims.get(&uid)) != Some(&pod.claim) {
                 self.edit(&node, |node| drop(node.claims.insert(uid, pod.claim)));
             }
@@ -123,6 +202,7 @@ impl Cluster {
     pub fn remove_pod(&mut self, pod: &PodSummary) {
         self.starved.remove(&pod.id.uid);
         self.refused.remove(&pod.id.uid);
+        self.release(&pod.id.uid);
         if let Some(node) = &pod.node {
             self.edit(node, |node| drop((node.claims.remove(&pod.id.uid), node.sent.remove(&pod.id.uid))));
         }
@@ -143,6 +223,7 @@ impl Cluster {
 
     /// Counts a binding from before it is sent, until the watch shows it or it can no longer take effect.
     pub fn send(&mut self, node: &str, uid: &str, claim: Claim, now: Instant) {
+        self.release(uid);
         self.edit(node, |node| drop(node.sent.insert(uid.into(), (claim, now))));
     }
 
@@ -153,6 +234,9 @@ impl Cluster {
 
     /// Drops the bindings that never took effect, and the nodes of which nothing is left.
     pub fn expire(&mut self, now: Instant) {
+        let lapsed =
+            self.kept.iter().filter(|(_, kept)| now >= kept.since + KEEP).map(|(uid, _)| uid.clone());
+        lapsed.collect::<Vec<_>>().iter().for_each(|uid| self.release(uid));
         let is_live = |(_, at): &(Claim, Instant)| now < *at + IN_FLIGHT;
         self.nodes.retain(|_, node| {
             if !node.sent.values().all(is_live) {

@@ -3,7 +3,8 @@
 //! Every replica [`follow`]s nodes and pods into a [`cluster`] of small summaries, from which [`answers`]
 //! filters and scores. That may lag, so [`bind`] trusts none of it: it asks the API server who the
 //! [`leader`] is and what the node holds, chooses among the node's [`rooms`], and writes the plan with the
-//! binding. A new leader therefore has nothing to catch up on. [`pending`] looks after pods that wait.
+//! binding. A new leader therefore has nothing to catch up on. [`pending`] looks after pods that wait, and
+//! [`preemption`] evicts [`victims`] for them.
 //!
 //! The scheduler runs in the same pod and calls over loopback. Other schedulers must show a certificate.
 
@@ -16,11 +17,13 @@ mod fixtures;
 mod follow;
 mod leader;
 mod pending;
+mod preemption;
 mod rooms;
 mod routes;
 mod summary;
 mod tenant;
 mod unpatched;
+mod victims;
 
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -101,6 +104,7 @@ pub async fn run(
             follow::pods(&extender),
             extender.leader.follow(&metrics.leader),
             pending::tend(&extender),
+            preemption::serve(&extender),
             unpatched::tell(&extender),
         );
         Ok(())

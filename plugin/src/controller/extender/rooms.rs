@@ -134,9 +134,20 @@ impl Rooms {
         rooms
     }
 
-    /// Without the cards that `pod` rules out.
-    pub fn seen_by(&self, pod: &Tenant) -> Cow<'_, Self> {
+    pub fn cards(&self) -> &[Card] {
+        &self.cards
+    }
+
+    /// Without the cards that `pod` rules out, and the room that is `kept` for others.
+    pub fn seen_by<'a>(&self, pod: &Tenant, kept: impl Iterator<Item = &'a Claim>) -> Cow<'_, Self> {
         let mut rooms = Cow::Borrowed(self);
+        for claim in kept {
+            let is_here = |plan: &&Plan| self.cards.iter().any(|card| plan.0.first() == Some(&card.uuid));
+            if let Some(plan) = claim.plan.as_ref().filter(is_here) {
+                rooms.to_mut().take(&plan.0, claim);
+                rooms.to_mut().sort();
+            }
+        }
         let suits = |card: &Card| pod.placement.allows(&card.model, card.uuid);
         if !self.cards.iter().all(suits) {
             rooms.to_mut().cards.retain(suits);

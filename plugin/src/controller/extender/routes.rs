@@ -95,7 +95,9 @@ async fn filter(State(extender): Shared, body: Bytes) -> Response {
         Some(pod) => {
             let filtered = answers::filter(&cluster, &pod.claim, &names);
             cluster.refused.remove(&pod.id.uid);
+            cluster.hopes.remove(&pod.id.uid);
             if filtered.fitting.is_empty() {
+                cluster.hope(&pod, names.iter().copied(), Instant::now());
                 cluster.refused.insert(pod.id.uid.clone(), (pod.id, pod.claim.need, Instant::now()));
             }
             filtered
@@ -117,7 +119,7 @@ async fn prioritize(State(extender): Shared, body: Bytes) -> Response {
 
 async fn preempt(State(extender): Shared, Json(mut preemption): Json<Preemption>) -> Json<Preemption> {
     if let Some(pod) = preemption.pod.take().and_then(PodSummary::of) {
-        answers::preempt(&extender.cluster(), pod.claim.need, &mut preemption.node_name_to_meta_victims);
+        answers::preempt(&mut extender.cluster(), &pod, &mut preemption.node_name_to_meta_victims);
     }
     Json(preemption)
 }

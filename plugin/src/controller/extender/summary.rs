@@ -27,6 +27,7 @@ pub fn pod_resource() -> ApiResource {
 #[serde(default, rename_all = "camelCase")]
 pub struct Status {
     start_time: Option<String>,
+    nominated_node_name: String,
     conditions: Vec<Condition>,
 }
 
@@ -44,6 +45,8 @@ pub struct PodSummary {
     pub claim: Claim,
     /// Whether the scheduler found nodes short of slices in all. It does not ask the extender about those.
     pub starved: bool,
+    /// Its policy allows that, and the scheduler is not preempting for it already.
+    pub may_preempt: bool,
 }
 
 impl PodSummary {
@@ -58,17 +61,23 @@ impl PodSummary {
         let placement = placement(pod.annotations());
         let controller = pod.owner_references().iter().find(|owner| owner.controller == Some(true));
         let workload = controller.map(|owner| owner.uid.clone());
+        let labels =
+            pod.labels().iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(",");
+        let (priority, terminating) = (pod.spec.priority, pod.metadata.deletion_timestamp.is_some());
         let status = pod.status.unwrap_or_default();
         let starved = |it: &Condition| {
             it.reason == "Unschedulable" && it.message.contains(&format!("Insufficient {SLICES_RESOURCE}"))
         };
         let ObjectMeta { namespace, name, uid, .. } = pod.metadata;
         let id = PodName { namespace: namespace?, name: name?, uid: uid? };
-        let tenant = Tenant { id: id.clone(), workload, placement };
+        let tenant = Tenant { id: id.clone(), workload, placement, priority, terminating, labels };
         Some(Self {
             id,
             node: Some(pod.spec.node_name).filter(|node| !node.is_empty()),
             claim: Claim { need, plan, started: status.start_time.is_some(), tenant: tenant.into() },
+            may_preempt: pod.spec.preemption_policy.as_deref() != Some("Never")
+                && status.nominated_node_name.is_empty()
+                && !terminating,
             starved: status.conditions.iter().any(starved),
         })
     }

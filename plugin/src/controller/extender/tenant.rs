@@ -1,5 +1,7 @@
 //! Who a pod is, as far as placing it and others depends on that.
 
+use std::collections::BTreeMap;
+
 use gpuslice_api::Placement;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -15,4 +17,15 @@ pub struct Tenant {
     /// The UID of its ReplicaSet, Job or other controller.
     pub workload: Option<String>,
     pub placement: Placement,
+    pub priority: i32,
+    pub terminating: bool,
+    /// As `NAME=VALUE` between commas, which takes far less memory than a map.
+    pub labels: String,
+}
+
+impl Tenant {
+    pub fn labels(&self) -> BTreeMap<String, String> {
+        let pairs = self.labels.split(',').filter_map(|pair| pair.split_once('='));
+        pairs.map(|(name, value)| (name.into(), value.into())).collect()
+    }
 }
