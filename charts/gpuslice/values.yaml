@@ -137,6 +137,17 @@ pods:
   # The RuntimeClass of NVIDIA's runtime, where it is not the node's default. A pod's own is kept.
   runtimeClassName: ""
 
+# Runs pods that were written for NVIDIA's plugin, HAMi, KAI, Run:ai or Aliyun's plugin. See docs/migrating.md.
+translate:
+  # Whether to do so, in the namespaces that have the label gpuslice.io/translate=true.
+  enabled: false
+  # The budget that a bare nvidia.com/gpu or a time-slicing replica stands for, such as 8Gi. Empty means a whole card.
+  gpuSize: ""
+  # What counts as a whole card when those that a pod may get differ in size, or none is up. Empty refuses the pod.
+  cardSize: ""
+  # The unit of aliyun.com/gpu-mem: GiB or MiB, as that plugin's --memory-unit was.
+  aliyunUnit: GiB
+
 # The container that is added to each annotated pod.
 sidecar:
   # The port of its /metrics, which the pod's own containers cannot then use.

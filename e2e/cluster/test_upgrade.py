@@ -3,10 +3,12 @@
 import hashlib
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from kit.cluster import images
+from kit.cluster.install import TEST_VALUES
 from kit.cluster.machines import kill_container
 from kit.cluster.plugin import Plugin, warnings
 from kit.cluster.process import WORKLOAD, answers, fills_budget, process, unshimmed
@@ -23,6 +25,8 @@ def altered_copy(folder):
     shutil.copytree(ROOT / "dist", folder / "dist", ignore=shutil.ignore_patterns("simulator", "packages"))
     shutil.copytree(ROOT / "charts", folder / "charts")
     shutil.copy(ROOT / "Dockerfile", folder)
+    (folder / "e2e/cluster").mkdir(parents=True)
+    shutil.copy(TEST_VALUES, folder / "e2e/cluster")
     for name in (SHIM, "bin/gpuslice", "bin/gpuslice-plugin"):
         with (folder / "dist" / name).open("ab") as program:
             program.write(b"\0")
@@ -35,7 +39,9 @@ def old_build(own_cluster, install, tmp_path):
     checkout = Path(os.environ.get("GPUSLICE_TEST_OLD_BUILD") or altered_copy(tmp_path))
     images.load_build("old", checkout)
     try:
-        install.apply("image.tag=old", chart=str(checkout / "charts/gpuslice"))
+        # An older chart refuses the values that it does not know.
+        old = replace(install, values_file=str(checkout / "e2e/cluster/values.yaml"))
+        old.apply("image.tag=old", chart=str(checkout / "charts/gpuslice"))
         yield checkout
     finally:
         install.apply()

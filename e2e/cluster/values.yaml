@@ -9,3 +9,5 @@ node:
   health: {recoverAfter: 5s}
   # So every test also shows that the audit evicts no honest pod.
   audit: {evict: true, grace: 5s}
+translate:
+  enabled: true

@@ -25,6 +25,18 @@
 {{- with .Values.pods.runtimeClassName }}
 --runtime-class={{ . }}
 {{- end }}
+{{- with .Values.translate }}
+{{- if .enabled }}
+--translate
+--aliyun-unit=1{{ .aliyunUnit }}
+{{- with .gpuSize }}
+--gpu-size={{ include "gpuslice.size" . }}
+{{- end }}
+{{- with .cardSize }}
+--card-size={{ include "gpuslice.size" . }}
+{{- end }}
+{{- end }}
+{{- end }}
 --policy={{ .Values.scheduler.policy }}
 {{- with .Values.scheduler.others }}
 {{- if .callingExtender }}

@@ -22,6 +22,14 @@
 {{- end }}
 {{- end }}
 
+{{- range $name := list "gpuSize" "cardSize" }}
+{{- with get $.Values.translate $name }}
+{{- if lt (include "gpuslice.size" . | include "gpuslice.number" | float64) (include "gpuslice.number" "528Mi" | float64) }}
+{{- fail (printf "translate.%s is %s, and one CUDA context takes up to 528Mi" $name .) }}
+{{- end }}
+{{- end }}
+{{- end }}
+
 {{- /* Running pods hold a number of slices, which another size would turn into another budget. */}}
 {{- $size := include "gpuslice.size" .Values.sliceSize }}
 {{- range dig "spec" "template" "spec" "containers" list (lookup "apps/v1" "DaemonSet" .Release.Namespace "gpuslice-node") }}

@@ -4,6 +4,21 @@ kind: MutatingWebhookConfiguration
 metadata:
   {{- include "gpuslice.webhooks" . | nindent 2 }}
 webhooks:
+  {{- if .Values.translate.enabled }}
+  # It comes first, and leaves annotations for the next.
+  - name: translate.gpuslice.io
+    {{- include "gpuslice.webhook" (list . "/translate" "CREATE") | nindent 4 }}
+    namespaceSelector:
+      matchLabels: {gpuslice.io/translate: "true"}
+    matchConditions:
+      - name: for-another-tool
+        expression: >-
+          object.metadata.?annotations.orValue({}).exists(name, name in ['gpu-memory', 'gpu-fraction'] ||
+          name.startsWith('nvidia.com/container.') || name.startsWith('kai.scheduler/container.')) ||
+          [object.spec.?containers.orValue([]), object.spec.?initContainers.orValue([])].exists(list, list.exists(container,
+          container.?resources.?limits.orValue({}).exists(name, name.startsWith('nvidia.com/gpu') ||
+          name.startsWith('nvidia.com/mig-') || name == 'aliyun.com/gpu-mem')))
+  {{- end }}
   - name: inject.gpuslice.io
     # A second pass covers the containers that later webhooks add.
     reinvocationPolicy: IfNeeded

@@ -28,6 +28,7 @@ pub struct Spec {
     pub containers: Vec<Container>,
     pub volumes: Vec<Volume>,
     pub node_name: String,
+    pub node_selector: BTreeMap<String, String>,
     pub scheduler_name: String,
     pub runtime_class_name: Option<String>,
     pub host_network: bool,

@@ -14,6 +14,7 @@ use serde_json::{Value, json};
 
 use super::inject::{inject, verify};
 use super::refusal::Refusal;
+use super::translate::{self, Context};
 use super::{Injection, Surroundings, copy, fit};
 use crate::controller::metrics::{Metrics, timed};
 use crate::controller::pod::Pod;
@@ -45,11 +46,20 @@ pub fn routes(injection: Injection, surroundings: &Arc<Surroundings>, metrics: &
         })
     };
     Router::new()
+        .route("/translate", route(translate))
         .route("/mutate", route(mutate))
         .route("/validate", route(validate))
         .route_layer(from_fn_with_state(metrics.webhook_seconds.clone(), timed))
         .route("/healthz", get(async || "ok"))
         .with_state(Arc::new(injection))
+}
+
+fn translate(&Case { pod, namespace, injection, surroundings, .. }: &Case) -> Result<Patch, Refusal> {
+    let (options, slice_size) = (&injection.translation, injection.slice_size);
+    let default = surroundings.policy(namespace).default_memory()?;
+    let patched = surroundings
+        .with_nodes(|nodes| translate::translate(pod, &Context { options, slice_size, default, nodes }))?;
+    Ok(json_patch::diff(pod, &patched))
 }
 
 fn mutate(&Case { pod, namespace, injection, surroundings, .. }: &Case) -> Result<Patch, Refusal> {

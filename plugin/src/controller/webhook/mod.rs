@@ -2,7 +2,8 @@
 //!
 //! [`plan`] reads a pod and decides what it gets, or why it is refused. [`inject`] applies the plan, and
 //! [`admission`] answers the API server. What depends on the pod's [`surroundings`] comes before and after: the
-//! namespace's [`policy`], and the [`fit`] to its LimitRanges.
+//! namespace's [`policy`], and the [`fit`] to its LimitRanges. A webhook of its own may first [`translate`] a pod
+//! that was written for another tool.
 
 mod admission;
 mod amount;
@@ -19,6 +20,7 @@ mod preload;
 mod refusal;
 mod scheduler;
 mod surroundings;
+mod translate;
 
 use gpuslice_api::{Bytes, parse_size};
 use serde_json::{Map, Value};
@@ -65,6 +67,8 @@ pub struct Injection {
     /// Another scheduler that only serves nodes with one card; may be repeated
     #[arg(long)]
     single_card_scheduler: Vec<String>,
+    #[command(flatten)]
+    pub translation: translate::Translation,
 }
 
 fn json_object(text: &str) -> serde_json::Result<Map<String, Value>> {

@@ -12,6 +12,8 @@ pub enum Refusal {
         "gpuslice.io/memory: the pod asks for {memory}, and the namespace's gpuslice.io/max-memory allows at most {maximum} on a card"
     )]
     AboveMaximum { memory: Bytes, maximum: Bytes },
+    #[error("{name} cannot be translated to gpuslice: {cause}")]
+    Untranslatable { name: String, cause: String },
     #[error("this is not a pod: {0}")]
     Malformed(#[from] serde_json::Error),
     #[error(

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 
-use k8s_openapi::api::core::v1::{LimitRange, LimitRangeItem, Namespace};
+use k8s_openapi::api::core::v1::{LimitRange, LimitRangeItem, Namespace, Node};
 use kube::core::PartialObjectMeta;
 use kube::runtime::watcher::Config;
 use kube::{Api, Client, Resource, ResourceExt};
@@ -11,6 +11,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
 use super::policy::Policy;
+use super::translate::Stock;
 use crate::mirror::{Change, mirror};
 
 /// Summaries of one kind, by namespace and name. There is none until the first list.
@@ -20,22 +21,38 @@ type Known<T> = watch::Sender<Option<BTreeMap<(String, String), T>>>;
 pub struct Surroundings {
     policies: Known<Policy>,
     ranges: Known<Vec<LimitRangeItem>>,
+    nodes: Known<Option<Stock>>,
 }
 
 impl Surroundings {
-    /// Follows the cluster for ever.
-    pub async fn follow(&self, client: &Client) {
+    /// Follows the cluster for ever. Only a translation needs the nodes.
+    pub async fn follow(&self, client: &Client, with_nodes: bool) {
+        let nodes = async {
+            if with_nodes {
+                keep("nodes' cards", client, &self.nodes, |node: PartialObjectMeta<Node>| {
+                    Stock::of(node.metadata)
+                })
+                .await;
+            }
+            self.nodes.send_replace(Some(BTreeMap::new()));
+        };
         let policy = |namespace: PartialObjectMeta<Namespace>| Policy::of(namespace.annotations());
         let items = |range: LimitRange| range.spec.map(|spec| spec.limits).unwrap_or_default();
         tokio::join!(
             keep("namespaces", client, &self.policies, policy),
             keep("LimitRanges", client, &self.ranges, items),
+            nodes,
         );
     }
 
     pub async fn listed(&self) {
         drop(self.policies.subscribe().wait_for(Option::is_some).await);
         drop(self.ranges.subscribe().wait_for(Option::is_some).await);
+        drop(self.nodes.subscribe().wait_for(Option::is_some).await);
+    }
+
+    pub fn with_nodes<T>(&self, read: impl FnOnce(&[&Stock]) -> T) -> T {
+        read(&self.nodes.borrow().iter().flat_map(BTreeMap::values).flatten().collect::<Vec<_>>())
     }
 
     pub fn policy(&self, namespace: &str) -> Policy {

@@ -1,0 +1,50 @@
+"""Pods that were written for other tools, on cards that offer 7680 MiB."""
+
+import pytest
+from kit.commands import Refused
+from kit.waiting import wait_until
+
+# Annotations, limits and the scheduler, and then the MiB that the author meant on each card.
+FORMS = {
+    "nvidia": ({}, {"nvidia.com/gpu": 1}, "default-scheduler", [7680]),
+    "hami": (
+        {"nvidia.com/use-gputype": "A100,Simulated", "hami.io/gpu-scheduler-policy": "binpack"},
+        {"nvidia.com/gpu": 2, "nvidia.com/gpumem": 3000},
+        "hami-scheduler",
+        [3072, 3072],
+    ),
+    "kai": ({"gpu-fraction": "0.5"}, {}, "kai-scheduler", [3840]),
+    "runai": ({"nvidia.com/container.app.gpu-memory.request": "1G"}, {}, "runai-scheduler", [1024]),
+    "aliyun": ({}, {"aliyun.com/gpu-mem": 2}, "default-scheduler", [2048]),
+}
+
+
+def written_for(pods, tool):
+    annotations, limits, scheduler, _ = FORMS[tool]
+    pod = pods.anywhere().pod(tool, pods.container(resources={"limits": dict(limits)}))
+    pod["metadata"]["annotations"] = annotations
+    pod["spec"]["schedulerName"] = scheduler
+    return pod
+
+
+def translating(namespace, pods):
+    namespace.kubectl("label", "namespace", namespace.name, "gpuslice.io/translate=true")
+    wait_until(
+        lambda: "initContainers" in namespace.admit(written_for(pods, "nvidia"))["spec"], "the label to count"
+    )
+
+
+def test_each_tools_pod_runs_unchanged_with_the_budget_that_was_meant(own_cluster, namespace, pods):
+    translating(namespace, pods)
+    namespace.start(*(written_for(pods, tool) for tool in FORMS))
+    budgets = {tool: [card["budget"] >> 20 for card in namespace.status(tool)["cards"]] for tool in FORMS}
+    assert budgets == {tool: form[-1] for tool, form in FORMS.items()}
+
+
+def test_a_limit_on_compute_is_refused_and_only_where_pods_are_translated(own_cluster, namespace, pods):
+    pod = written_for(pods, "hami")
+    pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpucores"] = 30
+    assert namespace.admit(pod)["spec"]["schedulerName"] == "hami-scheduler"
+    translating(namespace, pods)
+    with pytest.raises(Refused, match="nvidia.com/gpucores cannot be translated"):
+        namespace.admit(pod)
