@@ -77,6 +77,7 @@ dist-python: $(TOOLS)
 dist-plugin: $(TOOLS)
 	$(ZIGBUILD) $(RELEASE) --bin gpuslice-plugin
 	install -D $(BUILT)/release/gpuslice-plugin dist/bin/gpuslice-plugin
+	ln -sf gpuslice-plugin dist/bin/kubectl-gpuslice
 
 packages: wheel tarball image chart
 

@@ -1,6 +1,7 @@
 """The scheduler and its extender, on two nodes of four cards of 30 slices."""
 
 import json
+import os
 import socket
 import ssl
 import subprocess
@@ -12,7 +13,10 @@ from kit.cluster.install import CHART
 from kit.cluster.kube import is_ready
 from kit.cluster.plugin import RECORD
 from kit.cluster.pods import deployment
-from kit.waiting import wait_until
+from kit.cluster.process import process
+from kit.commands import output
+from kit.paths import ROOT
+from kit.waiting import eventually, wait_until
 
 PLAN = "placement.gpuslice.io/plan"
 HUB = """\
@@ -100,6 +104,28 @@ def test_a_pending_pod_is_told_the_largest_room_and_starts_when_there_is_enough(
         wait_until(lambda name=name, message=message: message in namespace.events(name), message)
     namespace.kubectl("delete", "pod", "wide", "--wait=false")
     namespace.await_ready("split")
+
+
+def test_kubectl_gpuslice_shows_each_card_and_why_a_pod_waits(namespace, pods, kubeconfig):
+    def kubectl_gpuslice(*options):
+        path = f"PATH={ROOT / 'dist/bin'}:{os.environ['PATH']}"
+        return output("env", path, f"KUBECONFIG={kubeconfig}", "kubectl", "gpuslice", *options)
+
+    def shows_both():
+        overview = json.loads(kubectl_gpuslice("--json"))
+        (card,) = (card for card in overview["cards"] if card["pods"])
+        assert len(overview["cards"]) == 8
+        assert [card[name] for name in ("uuid", "promised", "free")] == [own["uuid"], 2 << 30, 5632 << 20]
+        assert card["pods"] == [{"pod": f"{namespace.name}/p", "promised": 2 << 30, "used": own["used"]}]
+        assert card["used"] >= own["used"] > 512 << 20
+
+    namespace.start(pods.pod("p", memory="2Gi"))
+    namespace.create(pods.pod("huge", memory="9Gi"))
+    with process(namespace, "p") as app:
+        assert app("allocate 512") == 0
+        (own,) = namespace.status("p")["cards"]
+        eventually(shows_both)
+    assert "huge  the pod needs 9216Mi on one card, and the largest room is 7680Mi" in kubectl_gpuslice()
 
 
 @pytest.fixture

@@ -24,6 +24,8 @@ use std::process::ExitCode;
 use clap::Parser;
 use tokio::signal::unix::{SignalKind, signal};
 
+use self::controller::overview;
+
 /// The cluster side of gpuslice. The Helm chart runs these.
 #[derive(Parser)]
 #[command(name = "gpuslice-plugin", version)]
@@ -34,13 +36,19 @@ enum Command {
     Controller(controller::Options),
     /// After an uninstall, take the node plugin's annotation off every node
     CleanUp,
+    Cards(overview::Options),
     /// In a pod, join the shim's ld.so.preload with each file in THEIRS, and write the results in JOINED
-    Preload { theirs: PathBuf, joined: PathBuf },
+    Preload {
+        theirs: PathBuf,
+        joined: PathBuf,
+    },
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let command = Command::parse();
+    let program = std::env::args_os().next().map(PathBuf::from).unwrap_or_default();
+    let is_kubectls = program.ends_with("kubectl-gpuslice");
+    let command = if is_kubectls { Command::Cards(overview::Options::parse()) } else { Command::parse() };
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).init();
     match run_until_stopped(command).await {
         Ok(()) => ExitCode::SUCCESS,
@@ -55,6 +63,7 @@ async fn main() -> ExitCode {
 async fn run_until_stopped(command: Command) -> anyhow::Result<()> {
     let options = match command {
         Command::Node(options) => return node::run(options).await,
+        Command::Cards(options) => return overview::run(options).await,
         Command::CleanUp => return clean_up::run().await,
         Command::Preload { theirs, joined } => return preload::join(&theirs, &joined),
         Command::Controller(options) => options,

@@ -17,6 +17,7 @@ use std::time::Duration;
 use anyhow::Context;
 
 use self::certificate::Certificate;
+pub use self::extender::overview;
 use self::metrics::Metrics;
 use crate::{scrape, server};
 

@@ -16,6 +16,7 @@ mod events;
 mod fixtures;
 mod follow;
 mod leader;
+pub mod overview;
 mod pending;
 mod preemption;
 mod rooms;

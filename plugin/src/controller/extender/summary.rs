@@ -47,6 +47,8 @@ pub struct PodSummary {
     pub starved: bool,
     /// Its policy allows that, and the scheduler is not preempting for it already.
     pub may_preempt: bool,
+    /// Why the scheduler last left it Pending.
+    pub verdict: Option<String>,
 }
 
 impl PodSummary {
@@ -78,6 +80,11 @@ impl PodSummary {
             may_preempt: pod.spec.preemption_policy.as_deref() != Some("Never")
                 && status.nominated_node_name.is_empty()
                 && !terminating,
+            verdict: status
+                .conditions
+                .iter()
+                .find(|it| ["Unschedulable", "SchedulingGated"].contains(&&*it.reason))
+                .map(|it| it.message.clone()),
             starved: status.conditions.iter().any(starved),
         })
     }
