@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 use super::Api;
 use crate::count;
 use crate::mirror::{Change, mirror};
-use crate::node::update;
+use crate::node::core::update;
 use crate::records::{Plan, cards_asked, placement};
 
 /// The kubelet and the watch hear of a pod at about the same time, in either order.

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
-use crate::node::store::Entry;
+use crate::node::core::store::Entry;
 
 /// A process can have any number of mounts. Its pod's folder is among the first.
 const MAX_FILE: u64 = 256 << 10;
@@ -52,8 +52,8 @@ mod tests {
     use std::fs;
 
     use super::*;
-    use crate::node::pairing::Owner;
-    use crate::node::store::tests::entry;
+    use crate::node::core::pairing::Owner;
+    use crate::node::core::store::tests::entry;
 
     fn entry_of(cgroup: &str, mounts: &str) -> Option<usize> {
         let proc = tempfile::tempdir().unwrap();

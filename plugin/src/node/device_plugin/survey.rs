@@ -8,7 +8,7 @@ use anyhow::ensure;
 use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{sleep, timeout};
 
-use super::api::Pods;
+use super::Node;
 use super::kubelet::Foreign;
 use super::kubelet::Holder;
 use super::offer::{Claims, Offer};
@@ -16,8 +16,9 @@ use super::owners;
 use super::resource::Resource;
 use super::rivals::Rivals;
 use super::sweep::Sweep;
-use super::{Node, install, trash, update};
 use crate::complaint::Complaint;
+use crate::node::core::api::Pods;
+use crate::node::core::{install, trash, update};
 use crate::records::{CardOffer, NodeRecord};
 
 const PERIOD: Duration = Duration::from_secs(2);
@@ -31,15 +32,15 @@ pub async fn keep(node: &Node, own_pod: Option<&str>) -> anyhow::Result<()> {
     let (mut emptying, mut heard, mut builds) = (None, false, None);
     loop {
         let (account, now) = (ask(node, own_pod).await, Instant::now());
-        let cards = node.cards.borrow().clone();
+        let cards = node.core.cards.borrow().clone();
         claims.rivals = rivals.update(&cards, account.as_ref().ok().map(|(_, foreign)| &foreign[..]), now);
-        claims.outside = node.findings.borrow().outside();
+        claims.outside = node.core.findings.borrow().outside();
         match account {
             Ok((holders, _)) => {
                 heard = true;
                 deaf.clear();
                 claims.held = holders.iter().flat_map(|holder| holder.slices.iter().cloned()).collect();
-                let tidied = identify(node, &holders).and(sweep.run(&mut node.store(), &holders, now));
+                let tidied = identify(node, &holders).and(sweep.run(&mut node.core.store(), &holders, now));
                 let tidied = tidied.and(prune(node, &mut builds));
                 match tidied.and(empty_trash(node, &mut emptying).await) {
                     Ok(()) => untidy.clear(),
@@ -53,9 +54,9 @@ pub async fn keep(node: &Node, own_pod: Option<&str>) -> anyhow::Result<()> {
         }
         // Until the kubelet has answered once, a card may be another plugin's.
         if heard {
-            publish(node, node.slicing.offer(&cards, &claims)?);
+            publish(node, node.core.slicing.offer(&cards, &claims)?);
         }
-        drop(timeout(PERIOD, node.stirred.notified()).await);
+        drop(timeout(PERIOD, node.core.stirred.notified()).await);
         sleep(SETTLE).await;
     }
 }
@@ -76,16 +77,16 @@ fn is_informed(holders: &[Holder], own_pod: Option<&str>) -> bool {
 
 /// Stores which pod each folder is for.
 pub fn identify(node: &Node, holders: &[Holder]) -> anyhow::Result<()> {
-    let pods = node.api.as_ref().map_or_else(Pods::new, |api| api.pods());
-    let mut store = node.store();
+    let pods = node.core.api.as_ref().map_or_else(Pods::new, |api| api.pods());
+    let mut store = node.core.store();
     owners::identify(store.entries(), holders, &pods).into_iter().try_for_each(|entry| store.replace(entry))
 }
 
 /// Deletes unused builds, if those in use are no longer the `last` ones.
 fn prune(node: &Node, last: &mut Option<BTreeSet<String>>) -> anyhow::Result<()> {
-    let in_use = node.store().builds_in_use();
+    let in_use = node.core.store().builds_in_use();
     if let Some(in_use) = in_use.as_ref().filter(|_| in_use != *last) {
-        install::prune(&node.build, in_use)?;
+        install::prune(&node.core.build, in_use)?;
     }
     *last = in_use;
     Ok(())
@@ -96,7 +97,7 @@ async fn empty_trash(node: &Node, task: &mut Option<JoinHandle<std::io::Result<(
     if task.as_ref().is_some_and(|task| !task.is_finished()) {
         return Ok(());
     }
-    let folder = node.store().trash.clone();
+    let folder = node.core.store().trash.clone();
     match task.replace(spawn_blocking(move || trash::empty(&folder))) {
         Some(last) => {
             last.await?.map_err(|error| anyhow::anyhow!("cannot delete an ended pod's files: {error}"))
@@ -108,24 +109,26 @@ async fn empty_trash(node: &Node, task: &mut Option<JoinHandle<std::io::Result<(
 fn publish(node: &Node, offer: Offer) {
     for card in offer.cards.iter().filter(|card| !node.offer.borrow().cards.contains(card)) {
         match &card.note {
-            None => tracing::info!("{} offers {} slices of {}", card.uuid, card.slices, node.slicing.size),
+            None => {
+                tracing::info!("{} offers {} slices of {}", card.uuid, card.slices, node.core.slicing.size)
+            }
             Some(note) => tracing::warn!("{} offers {} slices, because {note}", card.uuid, card.slices),
         }
     }
     let mut cards = offer.cards.clone();
     update(&node.offer, offer);
-    let Some(api) = &node.api else { return };
+    let Some(api) = &node.core.api else { return };
     if node.registered.borrow().len() < Resource::ALL.len() {
         // The kubelet would fail any pod that came now.
         let note = Some("the plugin is not registered with the kubelet".to_owned());
         cards = cards.into_iter().map(|card| CardOffer { slices: 0, note: note.clone(), ..card }).collect();
     }
-    let store = node.store();
+    let store = node.core.store();
     let given = store.entries().iter().filter(|entry| entry.held).filter_map(|entry| {
         let cards = entry.grant.cards().iter().map(|share| share.uuid).collect();
         Some((entry.pairing.owner.as_ref()?.uid.clone(), cards))
     });
-    api.publish(NodeRecord::new(node.slicing.size, cards, given.collect()));
+    api.publish(NodeRecord::new(node.core.slicing.size, cards, given.collect()));
 }
 
 #[cfg(test)]

@@ -6,24 +6,16 @@ use anyhow::ensure;
 use gpuslice_api::{Bytes, CardUuid};
 use prost::Message;
 
-use super::cards::{Card, Condition};
 use super::kubelet::{Device, DeviceList};
-use super::pairing::Ids;
-use super::slice;
+use crate::node::core::cards::{Card, Condition};
+use crate::node::core::pairing::Ids;
+use crate::node::core::slice::{self, Slicing};
 use crate::records::CardOffer;
 
 /// The largest message that the kubelet reads. Given a larger list it shows no devices, and tells nobody.
 const MAX_LIST: u64 = 4 << 20;
 /// Tokens stand for nothing scarce, so there are more than a node can have GPU containers.
 const TOKENS: usize = 1024;
-
-/// How cards are cut.
-#[derive(Clone, Copy)]
-pub struct Slicing {
-    pub size: Bytes,
-    /// What is kept back on each card, besides what the driver reserves.
-    pub hold_back: Bytes,
-}
 
 /// What stands between a healthy card and new pods.
 #[derive(Default)]
@@ -43,11 +35,6 @@ pub struct Offer {
 }
 
 impl Slicing {
-    /// How many whole slices a card has, with `outside` taken from it.
-    pub fn count(self, card: &Card, outside: Bytes) -> u64 {
-        (card.usable - self.hold_back - outside).get().checked_div(self.size.get()).unwrap_or(0)
-    }
-
     /// Lists every slice, and calls those unhealthy that are neither offered nor held. A held slice stays
     /// healthy whatever befalls its card: the scheduler subtracts all that pods request from the healthy
     /// ones, so it would otherwise take that much from the other cards' room.

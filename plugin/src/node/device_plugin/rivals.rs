@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use gpuslice_api::CardUuid;
 
-use super::cards::Card;
 use super::kubelet::Foreign;
+use crate::node::core::cards::Card;
 
 /// A plugin that is only restarting offers nothing for a moment.
 const LINGER: Duration = Duration::from_secs(30);

@@ -6,17 +6,18 @@ use gpuslice_api::Bytes;
 use gpuslice_ledger::{Counters, Reclaimed, Step, Usage};
 use prometheus::{CounterVec, GaugeVec, IntGauge, Opts, Registry, Result};
 
-use super::Node;
+use super::Core;
 use super::audit::{Findings, PodFindings};
 use super::cards::Condition;
-use super::offer::Slicing;
+use super::slice::Slicing;
+use crate::records::CardOffer;
 
-pub fn registry(node: &Node) -> Result<Registry> {
-    let registry = of(&node.findings.borrow(), node.slicing)?;
+pub fn registry(core: &Core, offers: &[CardOffer]) -> Result<Registry> {
+    let registry = of(&core.findings.borrow(), core.slicing)?;
     let offering = IntGauge::new("node_offering_cards", "The node's cards that offer any slices.")?;
-    offering.set(node.offer.borrow().cards.iter().filter(|card| card.slices > 0).count() as i64);
+    offering.set(offers.iter().filter(|card| card.slices > 0).count() as i64);
     registry.register(Box::new(offering))?;
-    if let Some(api) = &node.api {
+    if let Some(api) = &core.api {
         registry.register(Box::new(api.evictions.clone()))?;
     }
     Ok(registry)

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use super::api::Pods;
 use super::kubelet::Holder;
-use super::pairing::{Ids, Owner};
 use super::resource::Resource;
-use super::store::Entry;
+use crate::node::core::api::Pods;
+use crate::node::core::pairing::{Ids, Owner};
+use crate::node::core::store::Entry;
 
 /// Why a container may not start.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

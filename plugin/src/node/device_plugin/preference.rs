@@ -9,12 +9,13 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use tokio::time::timeout;
 
-use super::api::{Pod, Pods};
+use super::Node;
 use super::kubelet::Choice;
 use super::kubelet::Holder;
-use super::placement::{self, Rooms};
-use super::store::Entry;
-use super::{Node, slice};
+use crate::node::core::api::{Pod, Pods};
+use crate::node::core::placement::{self, Rooms};
+use crate::node::core::slice;
+use crate::node::core::store::Entry;
 
 /// The kubelet admits no other pod meanwhile.
 const LIST_PATIENCE: Duration = Duration::from_secs(2);
@@ -26,13 +27,13 @@ pub async fn slices(node: &Node, choice: Choice) -> anyhow::Result<Vec<String>> 
     let count = usize::try_from(choice.count)?;
     let holders = timeout(LIST_PATIENCE, node.kubelet.holders()).await.ok().and_then(Result::ok);
     let holders = holders.as_deref().map(Vec::as_slice);
-    let candidate = |pods: &Pods| candidate(pods, holders, node.store().entries(), count).cloned();
-    let pods = match &node.api {
+    let candidate = |pods: &Pods| candidate(pods, holders, node.core.store().entries(), count).cloned();
+    let pods = match &node.core.api {
         Some(api) => api.pods_once(|pods| candidate(pods).is_some()).await,
         None => Pods::new(),
     };
     let pod = candidate(&pods).unwrap_or(Pod { slices: count, cards: 1, ..Pod::default() });
-    let waiting = waiting(&pods, node.store().entries()).map(|(_, other)| other);
+    let waiting = waiting(&pods, node.core.store().entries()).map(|(_, other)| other);
     let waiting: Vec<&Pod> = waiting.filter(|other| other.uid != pod.uid).collect();
 
     let held: BTreeSet<&String> =
@@ -53,9 +54,9 @@ pub async fn slices(node: &Node, choice: Choice) -> anyhow::Result<Vec<String>> 
     let cards = placement::choose(&rooms, &pod, &waiting).with_context(|| {
         format!(
             "the pod needs {} on each of {} cards, and a budget is never split; this node's cards have {} free",
-            node.slicing.size.times(share as u64),
+            node.core.slicing.size.times(share as u64),
             pod.cards,
-            rooms.values().map(|room| node.slicing.size.times(*room as u64).to_string()).collect::<Vec<_>>().join(", ")
+            rooms.values().map(|room| node.core.slicing.size.times(*room as u64).to_string()).collect::<Vec<_>>().join(", ")
         )
     })?;
     Ok(cards.iter().flat_map(|card| free.remove(card).unwrap_or_default().into_iter().take(share)).collect())
@@ -100,7 +101,7 @@ pub fn tokens(entries: &[Entry], choice: Choice) -> Vec<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::node::store::tests::{entry, ids};
+    use crate::node::core::store::tests::{entry, ids};
 
     #[test]
     fn of_pods_with_one_count_the_one_that_the_kubelet_is_admitting_is_meant() {

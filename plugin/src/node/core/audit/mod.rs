@@ -20,18 +20,18 @@ use gpuslice_ledger::Reader;
 
 pub use self::tally::{Findings, PodFindings};
 use self::verdict::Judge;
-use super::Node;
+use super::Core;
 use super::api::Action;
 use super::cards::Card;
 use super::store::Entry;
 
 /// Audits for ever. Unless it may `look` at processes, it has only the ledgers and the cards' totals.
-pub async fn keep(node: &Node, look: bool, evict_after: Option<Duration>) -> anyhow::Result<()> {
+pub async fn keep(core: &Core, look: bool, evict_after: Option<Duration>) -> anyhow::Result<()> {
     let (mut readings, mut reader, mut judge) =
-        (node.cards.clone(), Reader::default(), Judge::new(evict_after));
+        (core.cards.clone(), Reader::default(), Judge::new(evict_after));
     loop {
         readings.changed().await.context("the cards are no longer being read")?;
-        let (cards, entries) = (readings.borrow_and_update().clone(), node.store().entries().to_vec());
+        let (cards, entries) = (readings.borrow_and_update().clone(), core.store().entries().to_vec());
         let gathering =
             tokio::task::spawn_blocking(move || (gather(&mut reader, &cards, entries, look), reader));
         let mut findings;
@@ -40,14 +40,14 @@ pub async fn keep(node: &Node, look: bool, evict_after: Option<Duration>) -> any
             if notice.action != Action::Evict {
                 tracing::warn!("{}: {}", notice.pod, notice.message);
             }
-            if let Some(api) = node.api.as_ref().filter(|_| !notice.uid.is_empty()) {
+            if let Some(api) = core.api.as_ref().filter(|_| !notice.uid.is_empty()) {
                 api.send(notice);
             }
         }
-        if !findings.offers_as(&node.findings.borrow(), node.slicing) {
-            node.stirred.notify_one();
+        if !findings.offers_as(&core.findings.borrow(), core.slicing) {
+            core.stirred.notify_one();
         }
-        node.findings.send_replace(findings);
+        core.findings.send_replace(findings);
     }
 }
 

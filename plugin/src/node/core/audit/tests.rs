@@ -4,8 +4,8 @@ use gpuslice_ledger::{Blocker, Holding, Note, State, Summary, Usage};
 use super::process::Process;
 use super::verdict::{OVER_BUDGET, REFUSED, UNENFORCED};
 use super::*;
-use crate::node::cards::Listed;
-use crate::node::store::tests::entry;
+use crate::node::core::cards::Listed;
+use crate::node::core::store::tests::entry;
 
 const SECOND: Duration = Duration::from_secs(1);
 

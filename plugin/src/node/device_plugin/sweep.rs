@@ -8,7 +8,7 @@ use anyhow::Context;
 
 use super::kubelet::Holder;
 use super::owners;
-use super::store::Store;
+use crate::node::core::store::Store;
 
 /// How long a folder must have had no owner. One list may be older than the folder, or be made while a
 /// restarted kubelet is still taking up its pods.
@@ -40,7 +40,7 @@ impl Sweep {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::node::store::tests::{create, open};
+    use crate::node::core::store::tests::{create, open};
 
     /// Whether a folder survives each of these lists, half a grace apart, that do or do not have its pod.
     fn survives(listed: [bool; 4]) -> [bool; 4] {

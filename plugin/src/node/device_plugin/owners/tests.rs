@@ -1,8 +1,8 @@
 use gpuslice_api::{Bytes, CardGrant, CardUuid, Grant};
 
 use super::*;
-use crate::node::api::Pod;
-use crate::node::store::tests::{entry, ids};
+use crate::node::core::api::Pod;
+use crate::node::core::store::tests::{entry, ids};
 
 fn holder(pod: &str, slices: &str, tokens: &str) -> Holder {
     Holder { pod: pod.into(), slices: ids(slices), tokens: ids(tokens), ..Holder::default() }

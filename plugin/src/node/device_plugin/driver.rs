@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 
-use super::Options;
-use super::cards::Card;
 use super::kubelet::{CdiDevice, DeviceNode, Handover, Mount};
 use crate::layout::{NO_DEVICES, VISIBLE_DEVICES};
+use crate::node::core::cards::Card;
+use crate::node::options::Options;
 
 const CUDA_FILE: &str = "libcuda.so.1";
 /// How the names of the driver's libraries begin. Anything else in its folder would hide the image's own.

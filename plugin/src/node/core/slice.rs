@@ -1,10 +1,26 @@
-//! Slice ids. Each names its card, so that a grant follows from the ids alone.
+//! Slices and their ids. Each id names its card, so that a grant follows from the ids alone.
 
 use std::collections::BTreeMap;
 
 use gpuslice_api::{Bytes, CardGrant, CardUuid};
 
+use super::cards::Card;
 use super::pairing::Ids;
+
+/// How cards are cut.
+#[derive(Clone, Copy)]
+pub struct Slicing {
+    pub size: Bytes,
+    /// What is kept back on each card, besides what the driver reserves.
+    pub hold_back: Bytes,
+}
+
+impl Slicing {
+    /// How many whole slices a card has, with `outside` taken from it.
+    pub fn count(self, card: &Card, outside: Bytes) -> u64 {
+        (card.usable - self.hold_back - outside).get().checked_div(self.size.get()).unwrap_or(0)
+    }
+}
 
 /// Why some slices make no grant.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]

@@ -30,7 +30,7 @@ pub async fn keep(node: &Arc<Node>, resource: Resource) {
     loop {
         let Err(error) = serve(node, resource, &mut complaint).await;
         if node.registered.send_if_modified(|all| all.extract_if(.., |one| *one == resource).count() > 0) {
-            node.stirred.notify_one();
+            node.core.stirred.notify_one();
         }
         complaint.raise(format!("{} is not registered: {error:#}", resource.name()));
         sleep(RETRY).await;
@@ -57,7 +57,7 @@ async fn serve(
         tracing::info!("{} is registered", resource.name());
         complaint.clear();
         node.registered.send_modify(|all| all.push(resource));
-        node.stirred.notify_one();
+        node.core.stirred.notify_one();
         feed(node, resource, &watch).await;
         bail!("the kubelet hung up")
     };

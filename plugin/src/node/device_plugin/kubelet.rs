@@ -16,8 +16,8 @@ use self::device_plugin::registration_client::RegistrationClient;
 pub use self::device_plugin::*;
 use self::pod_resources::Everything;
 use self::pod_resources::pod_resources_lister_client::PodResourcesListerClient;
-use super::pairing::Ids;
 use super::resource::Resource;
+use crate::node::core::pairing::Ids;
 
 #[allow(dead_code)]
 mod device_plugin {

@@ -6,9 +6,9 @@ use gpuslice_api::{Bytes, CardUuid};
 use gpuslice_ledger::{Note, Summary, Usage};
 
 use super::process::Process;
-use crate::node::cards::Card;
-use crate::node::offer::Slicing;
-use crate::node::store::Entry;
+use crate::node::core::cards::Card;
+use crate::node::core::slice::Slicing;
+use crate::node::core::store::Entry;
 
 /// A card's total is a few MiB more than its processes' figures, for each of them and for none.
 const UNLISTED_EACH: Bytes = Bytes::mib(16);

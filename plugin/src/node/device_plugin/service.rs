@@ -10,9 +10,9 @@ use super::kubelet::ABILITIES;
 use super::kubelet::{
     Abilities, Choices, DeviceList, DevicePlugin, Handovers, Nothing, Selection, Selections,
 };
-use super::pairing::Ids;
 use super::resource::Resource;
 use super::{Node, handover, owners, preference, survey};
+use crate::node::core::pairing::Ids;
 
 /// Our end of one of the kubelet's watches on the device list.
 pub type Watch = mpsc::Sender<Result<DeviceList, Status>>;
@@ -46,7 +46,7 @@ impl DevicePlugin for Service {
         for choice in request.into_inner().containers {
             let ids = match self.resource {
                 Resource::Slices => preference::slices(&self.node, choice).await.map_err(refusal)?,
-                Resource::Access => preference::tokens(self.node.store().entries(), choice),
+                Resource::Access => preference::tokens(self.node.core.store().entries(), choice),
             };
             containers.push(Selection { ids });
         }
@@ -59,7 +59,7 @@ impl DevicePlugin for Service {
             Resource::Slices => handover::for_slices,
             Resource::Access => handover::for_token,
         };
-        self.node.stirred.notify_one();
+        self.node.core.stirred.notify_one();
         let selections = request.into_inner().containers.into_iter();
         let handovers =
             selections.map(|selection| hand_over(&self.node, selection.ids.into_iter().collect()));
@@ -78,14 +78,14 @@ impl Service {
         let node = &self.node;
         let holders = node.kubelet.holders().await?;
         let holder = owners::holder_of(self.resource, ids, &holders)?;
-        let is_new =
-            owners::entry_of(holder, node.store().entries()).is_some_and(|own| own.pairing.owner.is_none());
-        if let Some(api) = node.api.as_ref().filter(|_| is_new) {
+        let is_new = owners::entry_of(holder, node.core.store().entries())
+            .is_some_and(|own| own.pairing.owner.is_none());
+        if let Some(api) = node.core.api.as_ref().filter(|_| is_new) {
             api.pods_once(|pods| pods.contains_key(&holder.pod)).await;
             // A list from before that wait might put a newer pod's entry down to an older pod.
             survey::identify(node, &node.kubelet.holders().await?)?;
         }
-        Ok(owners::check(self.resource, ids, node.store().entries(), holder)?)
+        Ok(owners::check(self.resource, ids, node.core.store().entries(), holder)?)
     }
 }
 

@@ -8,7 +8,7 @@ use gpuslice_api::{Bytes, CardUuid};
 
 use super::tally::{Findings, PodFindings};
 use super::wording;
-use crate::node::api::{Action, Notice};
+use crate::node::core::api::{Action, Notice};
 
 /// In how many readings in a row a thing must show.
 const READINGS: usize = 3;
