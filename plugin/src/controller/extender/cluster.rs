@@ -52,13 +52,15 @@ pub struct Node {
     /// Bindings that this replica sent and the watch has not shown yet, by UID.
     sent: HashMap<String, (Claim, Instant)>,
     pub rooms: Rooms,
+    /// The lowest priority among its pods, so that a filter need not read them all.
+    lowest: i32,
     pub changed: Instant,
 }
 
 impl Node {
     fn new() -> Self {
         let (claims, sent, rooms) = Default::default();
-        Self { record: Err(NoCards::Absent), claims, sent, rooms, changed: Instant::now() }
+        Self { record: Err(NoCards::Absent), claims, sent, rooms, lowest: i32::MAX, changed: Instant::now() }
     }
 
     pub fn no_cards(&self) -> Option<NoCards> {
@@ -83,6 +85,7 @@ impl Node {
         change(self);
         self.sent.retain(|uid, _| !self.claims.contains_key(uid));
         self.rooms = self.rooms_without(|_| false);
+        self.lowest = self.claims.values().map(|claim| claim.tenant.priority).min().unwrap_or(i32::MAX);
         self.changed = Instant::now();
     }
 }
@@ -123,9 +126,8 @@ impl Cluster {
 
     /// Notes nodes that would take a pod if only their cards had room.
     pub fn hope<'a>(&mut self, pod: &PodSummary, names: impl Iterator<Item = &'a str>, now: Instant) {
-        let is_lesser = |claim: &Claim| claim.tenant.priority < pod.claim.tenant.priority;
         let has_lesser = |name: &&str| {
-            pod.may_preempt && self.node(name).is_some_and(|node| node.claims.values().any(is_lesser))
+            pod.may_preempt && self.node(name).is_some_and(|node| node.lowest < pod.claim.tenant.priority)
         };
         let mut nodes: Vec<String> = names.filter(has_lesser).map(String::from).collect();
         if !nodes.is_empty() {
