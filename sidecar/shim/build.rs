@@ -7,8 +7,6 @@ use std::{env, fs};
 
 /// Stubs with no name, for functions that are newer than the table.
 const SPARES: usize = 192;
-/// What a spare passes on of its caller's stack, not knowing how much it needs. The table's most is 16.
-const SPARE_STACK_WORDS: usize = 20;
 /// What PyTorch calls for each kernel. These share the page of the peeking stubs.
 const HOT: [&str; 8] = [
     "cuCtxGetId",
@@ -64,7 +62,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     }
     let (known, all) = (rows.len(), rows.len() + SPARES);
     for index in known..all {
-        writeln!(stubs, "gated!(spare_{index}, {index}, Some(Lane::Work), {SPARE_STACK_WORDS});")?;
+        writeln!(stubs, "gated!(spare_{index}, {index}, Some(Lane::Work), SPARE_STACK_WORDS);")?;
     }
     writeln!(
         stubs,

@@ -10,6 +10,9 @@ use crate::driver::table::Lane;
 use crate::hooks::lookup;
 use crate::{driver, exec, gate, hooks};
 
+/// What a spare passes on of its caller's stack, not knowing how much it needs. The table's most is 16. It is even.
+const SPARE_STACK_WORDS: usize = 20;
+
 /// Defines a stub. Its start is the exported symbol, which must first find what it stands in for. Its
 /// `entry`, just past that check, is what a lookup hands out.
 macro_rules! stub {
@@ -44,7 +47,7 @@ macro_rules! stub {
 /// A stub that counts itself in, tests the gate, calls the driver and counts itself out. It must agree
 /// with `gate::try_enter`.
 macro_rules! gated {
-    ($(#[$attribute:meta])* $name:ident, $index:literal, Some($lane:expr), $stack:literal) => {
+    ($(#[$attribute:meta])* $name:ident, $index:literal, Some($lane:expr), $stack:expr) => {
         stub!(
             $(#[$attribute])* $name, $index,
             [
@@ -58,6 +61,11 @@ macro_rules! gated {
                 concat!("gpuslice_past_", $index, ":"),
                 "push r10",
                 ".cfi_adjust_cfa_offset 8",
+                // The spares are many and seldom called, so they share their long copy.
+                ".if {words} == {spare_words}",
+                "mov r11, qword ptr [rip + {targets} + 8 * {index}]",
+                "call {with_spare_words}",
+                ".else",
                 ".rept {words}",
                 "push qword ptr [rsp + 8 * {words} + 8]",
                 ".cfi_adjust_cfa_offset 8",
@@ -66,6 +74,7 @@ macro_rules! gated {
                 ".if {words}",
                 "add rsp, 8 * {words}",
                 ".cfi_adjust_cfa_offset -8 * {words}",
+                ".endif",
                 ".endif",
                 "pop r10",
                 ".cfi_adjust_cfa_offset -8",
@@ -77,6 +86,8 @@ macro_rules! gated {
             ],
             // An even number of words keeps the stack aligned.
             words = const usize::next_multiple_of($stack, 2),
+            spare_words = const SPARE_STACK_WORDS,
+            with_spare_words = sym with_spare_words,
             lane = const $lane as usize,
             count = const $lane as usize * size_of::<gate::Count>(),
             closed = sym gate::CLOSED,
@@ -142,6 +153,25 @@ macro_rules! addresses {
 mod stubs {
     use super::*;
     include!(concat!(env!("OUT_DIR"), "/stubs.rs"));
+}
+
+/// Calls `r11` with the stack arguments of a stub's caller. They lie past two return addresses and `r10`.
+#[unsafe(naked)]
+unsafe extern "C" fn with_spare_words() {
+    naked_asm!(
+        ".cfi_startproc",
+        // One word more than is needed keeps the stack aligned.
+        ".rept {words} + 1",
+        "push qword ptr [rsp + 8 * {words} + 24]",
+        ".cfi_adjust_cfa_offset 8",
+        ".endr",
+        "call r11",
+        "add rsp, 8 * {words} + 8",
+        ".cfi_adjust_cfa_offset -8 * {words} - 8",
+        "ret",
+        ".cfi_endproc",
+        words = const SPARE_STACK_WORDS,
+    )
 }
 
 /// Calls `r11`, an `extern "C" fn(u32) -> Next`, with `eax`, keeping all arguments, and goes where it says.

@@ -1,5 +1,6 @@
 //! Counting a refusal, and saying why it came.
 
+use std::cmp::Reverse;
 use std::fmt::Write;
 use std::sync::Mutex;
 use std::time::Duration;
@@ -69,8 +70,14 @@ impl Accounting {
         }
         let mut holders = self.pod.ledger.snapshot(card + 1).processes;
         holders.retain(|holder| !holder.on(card).total.is_zero());
-        holders.sort_unstable_by_key(|holder| std::cmp::Reverse(holder.on(card).total));
-        let (named, rest) = holders.split_at(holders.len().min(NAMED));
+        // A sort would add 5 KiB to the library.
+        let largest = || {
+            let (at, _) =
+                holders.iter().enumerate().min_by_key(|(_, holder)| Reverse(holder.on(card).total))?;
+            Some(holders.remove(at))
+        };
+        let named: Vec<_> = std::iter::from_fn(largest).take(NAMED).collect();
+        let rest = holders;
         let mut text = String::new();
         for holder in named {
             let who = if holder.slot == self.seat.index() { "this process" } else { &holder.command };

@@ -25,9 +25,12 @@ pub struct Instantiation {
 /// The most that a graph's launch takes on each device.
 fn needs_of(graph: Handle) -> Needs {
     let allocations = cuda::graph_allocations(graph).unwrap_or_default();
-    let mut devices: Vec<Device> = allocations.iter().filter_map(|node| node.location.device()).collect();
-    devices.sort_unstable_by_key(|device| device.0);
-    devices.dedup();
+    let mut devices: Vec<Device> = Vec::new();
+    for device in allocations.iter().filter_map(|node| node.location.device()) {
+        if !devices.contains(&device) {
+            devices.push(device);
+        }
+    }
     let on = |device| allocations.iter().filter(move |node| node.location.device() == Some(device));
     devices.into_iter().map(|device| (device, footprint(on(device)))).collect()
 }
