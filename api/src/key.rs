@@ -13,6 +13,7 @@ pub enum Key {
     AvoidCardModels,
     Placement,
     Reclaim,
+    Swap,
     IdleAfter,
     MaxWait,
     StepTimeout,
@@ -25,7 +26,7 @@ pub enum Key {
 
 impl Key {
     /// Every setting.
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 16] = [
         Self::Memory,
         Self::Cards,
         Self::Containers,
@@ -33,6 +34,7 @@ impl Key {
         Self::AvoidCardModels,
         Self::Placement,
         Self::Reclaim,
+        Self::Swap,
         Self::IdleAfter,
         Self::MaxWait,
         Self::StepTimeout,
@@ -53,6 +55,7 @@ impl Key {
             Self::AvoidCardModels => "avoid-card-models",
             Self::Placement => "placement",
             Self::Reclaim => "reclaim",
+            Self::Swap => "swap",
             Self::IdleAfter => "idle-after",
             Self::MaxWait => "max-wait",
             Self::StepTimeout => "step-timeout",

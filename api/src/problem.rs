@@ -42,6 +42,8 @@ pub enum Problem {
     Duration(String),
     #[error("{0:?} is neither true nor false")]
     Switch(String),
+    #[error("it needs exactly one card, and reclaim set to processes")]
+    CannotSwap,
     #[error("it has no effect while the engine is off; set engine to \"true\", or remove it")]
     EngineIsOff,
     #[error("{0}")]

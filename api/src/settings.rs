@@ -51,6 +51,8 @@ pub struct Settings {
     pub placement: Placement,
     /// How far down the ladder to go.
     pub reclaim: Reclaim,
+    /// Whether the ladder has the swap step.
+    pub swap: bool,
     /// How long a process goes without a CUDA call before its caches are emptied with no pressure.
     pub idle_after: Duration,
     /// How long an allocation or a wake waits for room while nothing moves.
@@ -70,6 +72,7 @@ impl Default for Settings {
             containers: None,
             placement: Placement::default(),
             reclaim: Reclaim::Processes,
+            swap: false,
             idle_after: Duration::from_secs(60),
             max_wait: Duration::from_secs(10),
             step_timeout: Duration::from_secs(2),
@@ -113,7 +116,13 @@ impl Settings {
             duration(Key::StepTimeout, self.step_timeout),
         ];
         let engine = self.engine.iter().flat_map(EngineSettings::for_sidecar);
-        memory.into_iter().chain(rest).chain(engine.map(|(key, value)| flag(key, &value))).collect()
+        let swap = self.swap.then(|| flag(Key::Swap, &true));
+        memory
+            .into_iter()
+            .chain(rest)
+            .chain(swap)
+            .chain(engine.map(|(key, value)| flag(key, &value)))
+            .collect()
     }
 
     fn read<'a>(
@@ -133,6 +142,9 @@ impl Settings {
             (false, Some(key)) => return Err(refuse(key, Problem::EngineIsOff)),
             (false, None) => {}
         }
+        if settings.swap && (settings.cards != 1 || settings.reclaim != Reclaim::Processes) {
+            return Err(refuse(Key::Swap, Problem::CannotSwap));
+        }
         match (settings.cards, settings.memory.is_zero()) {
             (0, false) => Err(refuse(Key::Memory, Problem::MemoryWithoutCards)),
             (1.., true) => Err(refuse(Key::Memory, Problem::Missing)),
@@ -146,6 +158,7 @@ impl Settings {
             return Err(Problem::TooLong(text.len(), limit));
         }
         let value = text.trim();
+        let switch = || value.to_ascii_lowercase().parse().map_err(|_| Problem::Switch(value.into()));
         match key {
             Key::Memory => self.memory = parse_budget(value)?,
             Key::Cards => {
@@ -163,10 +176,8 @@ impl Settings {
             Key::IdleAfter => self.idle_after = parse_duration(value)?,
             Key::MaxWait => self.max_wait = parse_duration(value)?,
             Key::StepTimeout => self.step_timeout = parse_duration(value)?,
-            Key::Engine => {
-                let switch = value.to_ascii_lowercase().parse();
-                *engine_switch = Some(switch.map_err(|_| Problem::Switch(value.into()))?);
-            }
+            Key::Swap => self.swap = switch()?,
+            Key::Engine => *engine_switch = Some(switch()?),
             // Untrimmed, because YAML's first line may be indented like the rest.
             Key::Models => self.engine.get_or_insert_default().set_models(text)?,
             Key::EngineMemory => self.engine.get_or_insert_default().set_memory(value)?,

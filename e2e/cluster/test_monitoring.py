@@ -58,7 +58,8 @@ def served(namespace, pods):
 @pytest.fixture(scope="module")
 def scene(served, prometheus, namespace, pods, nodes):
     """`roomy` uses little. In `tight` two processes evict each other, and then one asks for too much."""
-    namespace.start(pods.on("node2").pod("roomy", memory="6Gi", cards="2"), pods.pod("tight", memory="2Gi"))
+    tight = pods.pod("tight", memory="2Gi", swap="true")
+    namespace.start(pods.on("node2").pod("roomy", memory="6Gi", cards="2"), tight)
     wait_until(
         lambda: (
             len(prometheus.query(f'gpuslice_pod_budget_bytes{{namespace="{namespace.name}"}}', "pod")) == 3
@@ -73,7 +74,9 @@ def scene(served, prometheus, namespace, pods, nodes):
             assert roomy("allocate 1024") == first("allocate 1024") == second("allocate 1024") == 0
             wait_until(
                 lambda: (
-                    first("intact") == second("intact") == 1
+                    # Swaps make room enough, so the parks are forced.
+                    namespace.exec("tight", "gpuslice", "reclaim", "--force")
+                    and first("intact") == second("intact") == 1
                     and prometheus.query("increase(gpuslice_pod_wakes_total[1m]) > 0")
                 ),
                 "a wake to be scraped",

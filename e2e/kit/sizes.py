@@ -21,6 +21,8 @@ SLICE_MIB = 256
 # What each card of e2e/cluster/boot/cards.sh has for pods: whole slices of what the driver leaves.
 WHOLE_CARD = (8192 - 300) // SLICE_MIB
 CARD_MIB = WHOLE_CARD * SLICE_MIB
+# The most that a context keeps for the streams of a swap, which has two for each of its threads.
+SWAP_STREAMS = 14 * MIB
 
 
 def mib(size: float) -> str:

@@ -7,7 +7,7 @@ import os
 import random
 
 import pytest
-from kit.sizes import CONTEXT, GIB, MIB
+from kit.sizes import CONTEXT, GIB, MIB, SWAP_STREAMS
 from kit.waiting import wait_until
 from kit.worker import OUT, OUT_OF_MEMORY, DriverError, OutOfMemory
 
@@ -17,10 +17,11 @@ SEEDS = range(int(os.environ.get("MODEL_SEEDS", "4")))
 
 
 class Model:
-    def __init__(self, machine, seed):
+    def __init__(self, machine, seed, swap):
         self.machine, self.random = machine, random.Random(seed)
         self.limit = max(LIMITS)
-        self.run = machine.run(memory=self.limit, max_wait="500ms", step_timeout="200ms")
+        self.run = machine.run(memory=self.limit, max_wait="500ms", step_timeout="200ms", swap=swap)
+        self.streams = SWAP_STREAMS if swap == "true" else 0
         self.blocks, self.stopped, self.served = {}, set(), 0
 
     def running(self):
@@ -104,15 +105,19 @@ class Model:
         held = self.machine.held()
         return all(
             charged[worker.pid]["total"] == held.get(worker.pid, 0)
-            and charged[worker.pid]["total"] + charged[worker.pid]["away"] == CONTEXT + sum(blocks.values())
+            and charged[worker.pid]["total"] + charged[worker.pid]["away"] - sum(blocks.values())
+            in range(CONTEXT, CONTEXT + self.streams + 1)
             for worker, blocks in self.blocks.items()
             if worker not in self.stopped
         )
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_no_order_of_events_passes_the_limit_loses_a_charge_or_leaves_a_waiter_unanswered(machine, seed):
-    model = Model(machine, seed)
+@pytest.mark.parametrize("swap", ["false", "true"])
+def test_no_order_of_events_passes_the_limit_loses_a_charge_or_leaves_a_waiter_unanswered(
+    machine, seed, swap
+):
+    model = Model(machine, seed, swap)
     weights = {"start": 4, "allocate": 6, "work": 2, "free": 3, "change_limit": 2, "reclaim": 2, "resume": 2}
     weights |= {"kill": 1, "stop": 1}
     for step in [

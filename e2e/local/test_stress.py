@@ -55,10 +55,13 @@ def assert_sound(errors):
 
 @pytest.mark.alone
 @pytest.mark.timeout(SECONDS + 300)
+@pytest.mark.parametrize("swap", ["false", "true"])
 def test_under_random_kills_and_stops_the_budget_holds_nobody_hangs_and_the_ledger_ends_at_zero(
-    simulate, build
+    simulate, build, swap
 ):
-    run = simulate(cards="80Gi", checkpoint_ms=5, restore_ms=5).run(memory=BUDGET, max_wait="500ms")
+    run = simulate(cards="80Gi", checkpoint_ms=5, restore_ms=5).run(
+        memory=BUDGET, max_wait="500ms", swap=swap
+    )
     crowd = Crowd(run, build("churn", "-lcuda"))
     end = time.monotonic() + SECONDS
     while time.monotonic() < end:
@@ -78,4 +81,5 @@ def test_under_random_kills_and_stops_the_budget_holds_nobody_hangs_and_the_ledg
     assert (run.charged(), run.machine.used()) == (0, 0)
     counters = run.counters()
     assert counters["waits_granted"] > 0 and counters["reclaims"]["park"]["count"] > 0, counters
+    assert (counters["swap_in"]["bytes"] > 0) == (swap == "true")
     run.worker().allocate(BUDGET - CONTEXT)

@@ -66,6 +66,7 @@ pub enum Command {
 pub enum Depth {
     Caches,
     Shrink,
+    Swap,
     Park,
 }
 
@@ -118,6 +119,9 @@ pub struct SettingFlags {
     /// How far down the ladder to go: off, caches or processes [default: processes]
     #[arg(long, value_name = "DEPTH")]
     reclaim: Option<String>,
+    /// Whether idle data moves to host memory by swapping, which is many times faster than parking [default: false]
+    #[arg(long, value_name = "true|false")]
+    swap: Option<String>,
     /// Empty a process's caches after this long without a CUDA call [default: 60s]
     #[arg(long, value_name = "TIME")]
     idle_after: Option<String>,
@@ -154,6 +158,7 @@ impl SettingFlags {
             (Key::Memory, &self.memory),
             (Key::Cards, &self.cards),
             (Key::Reclaim, &self.reclaim),
+            (Key::Swap, &self.swap),
             (Key::IdleAfter, &self.idle_after),
             (Key::MaxWait, &self.max_wait),
             (Key::StepTimeout, &self.step_timeout),

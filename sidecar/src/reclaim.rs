@@ -26,18 +26,22 @@ pub fn now(depth: Option<Depth>, force: bool) -> Result<ExitCode> {
     let allowed = if setting == Reclaim::Processes { Depth::Park } else { Depth::Caches };
     ensure!(
         depth.is_none_or(|depth| depth <= allowed),
-        "reclaim is set to caches here; set it to processes to shrink or park"
+        "reclaim is set to caches here; set it to processes to shrink, swap or park"
     );
+
+    ensure!(depth != Some(Depth::Swap) || pod.ledger.swaps(), "swap is off here; set it to true");
 
     let deepest = match depth.unwrap_or(allowed) {
         Depth::Caches => Step::Caches,
         Depth::Shrink => Step::Shrink,
+        Depth::Swap => Step::Swap,
         Depth::Park => Step::Park,
     };
     let mut steps: Vec<Step> =
         LADDER.into_iter().take_while(|step| *step != deepest).chain([deepest]).collect();
     // What the caches drop goes to the heap, and a parked process takes no orders.
     steps.insert(1, Step::Trim);
+    steps.retain(|step| *step != Step::Swap || pod.ledger.swaps());
     let mut out = io::stdout().lock();
     for step in steps {
         let takes_part = |process: &Process| step.rule().is_for(process.notes);
@@ -99,7 +103,8 @@ pub fn carry_out(pod: &Pod, order: Order, chosen: impl Fn(&Process) -> bool) -> 
                 }
             }
         });
-        let parking = open.iter().any(|(process, _)| process.state == Some(State::Parking));
+        let parking =
+            open.iter().any(|(process, _)| matches!(process.state, Some(State::Parking | State::Swapping)));
         if open.is_empty() || began.elapsed() > if parking { PARK_PATIENCE } else { 2 * patience } {
             return open.into_iter().map(|(process, _)| process).collect();
         }

@@ -19,6 +19,7 @@ pub struct Pacing {
     pub idle_after: Duration,
     pub max_wait: Duration,
     pub step_timeout: Duration,
+    pub swap: bool,
 }
 
 impl Pacing {
@@ -35,8 +36,8 @@ impl Pacing {
 
 impl From<&Settings> for Pacing {
     fn from(settings: &Settings) -> Self {
-        let Settings { reclaim, idle_after, max_wait, step_timeout, .. } = *settings;
-        Self { reclaim, idle_after, max_wait, step_timeout }
+        let Settings { reclaim, idle_after, max_wait, step_timeout, swap, .. } = *settings;
+        Self { reclaim, idle_after, max_wait, step_timeout, swap }
     }
 }
 
@@ -60,6 +61,15 @@ pub struct Reclaimed {
     pub bytes: Bytes,
 }
 
+/// Copies in one direction.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traffic {
+    /// How much they moved.
+    pub bytes: Bytes,
+    /// How long they took.
+    pub time: Duration,
+}
+
 /// Totals since the pod began. They live in the ledger, so a sidecar's restart loses none.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counters {
@@ -73,6 +83,10 @@ pub struct Counters {
     pub wakes: u64,
     /// How long their restores took in all.
     pub woke: Duration,
+    /// What swaps have moved to host memory, and back.
+    pub swapped_out: Traffic,
+    /// See `swapped_out`.
+    pub swapped_in: Traffic,
     /// By step, in the order of [`Step::ALL`].
     pub reclaimed: [Reclaimed; Step::ALL.len()],
 }
@@ -88,6 +102,7 @@ impl Ledger {
         control.idle_after.set(pacing.idle_after);
         control.max_wait.set(pacing.max_wait);
         control.step_timeout.set(pacing.step_timeout);
+        control.swap.store(pacing.swap.into(), Release);
         control.reclaim.store(pacing.reclaim as u64 + 1, Release);
     }
 
@@ -101,8 +116,15 @@ impl Ledger {
             idle_after: control.idle_after.get(),
             max_wait: control.max_wait.get(),
             step_timeout: control.step_timeout.get(),
+            swap: self.swaps(),
         };
         depth.map_or_else(|| Pacing::from(&Settings::default()), published)
+    }
+
+    /// Whether new memory is to be made so that it can be swapped.
+    #[inline]
+    pub fn swaps(self) -> bool {
+        self.0.control.swap.load(Relaxed) != 0
     }
 
     /// Runs the sidecar's `round`, then sleeps for the time that it returns or until the sidecar is rung.
@@ -215,6 +237,25 @@ impl Ledger {
         add(&control.woke, took);
     }
 
+    /// Counts data that went to host memory.
+    pub fn count_swap_out(self, bytes: Bytes, took: Duration) {
+        self.count_swap(0, bytes, took);
+    }
+
+    /// Counts data that came back.
+    pub fn count_swap_in(self, bytes: Bytes, took: Duration) {
+        self.count_swap(1, bytes, took);
+    }
+
+    fn count_swap(self, direction: usize, bytes: Bytes, took: Duration) {
+        let cells =
+            self.records().and_then(|control| control.swapped.iter().zip(&control.swapping).nth(direction));
+        if let Some((moved, time)) = cells.filter(|_| !bytes.is_zero()) {
+            moved.0.fetch_add(bytes.get(), Relaxed);
+            add(time, took);
+        }
+    }
+
     /// Counts what a step freed. One that freed nothing is no reclaim.
     pub fn count_reclaim(self, step: Step, freed: Bytes) {
         let Some(control) = self.records() else { return };
@@ -233,7 +274,10 @@ impl Ledger {
             count: count.load(Relaxed),
             bytes: bytes.get(),
         };
+        let ([out, back], [out_time, back_time]) = (&control.swapped, &control.swapping);
         Counters {
+            swapped_out: Traffic { bytes: out.get(), time: out_time.get() },
+            swapped_in: Traffic { bytes: back.get(), time: back_time.get() },
             refusals: control.refusals.load(Relaxed),
             waits_granted: control.waits_granted.load(Relaxed),
             waited: control.waited.get(),

@@ -13,8 +13,12 @@ pub struct Holding {
     pub kinds: [Bytes; Kind::ALL.len()],
     /// What a shrink would give back.
     pub shrinkable: Bytes,
-    /// What a shrink or a park gave back, and a wake will need.
+    /// What a swap could move.
+    pub swappable: Bytes,
+    /// What a shrink, a swap or a park gave back, and a wake will need.
     pub away: Bytes,
+    /// The part of that which was swapped.
+    pub swapped: Bytes,
 }
 
 impl Holding {

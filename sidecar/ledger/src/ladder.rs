@@ -9,7 +9,7 @@ use gpuslice_api::{Bytes, Reclaim};
 use crate::{Blocker, Flags, Holding, Note, Step};
 
 /// The steps that free card memory, cheapest first.
-pub const LADDER: [Step; 4] = [Step::Caches, Step::Shrink, Step::Models, Step::Park];
+pub const LADDER: [Step; 5] = [Step::Caches, Step::Shrink, Step::Models, Step::Swap, Step::Park];
 
 /// One row of the table.
 #[derive(Clone, Copy, Debug)]
@@ -39,6 +39,8 @@ pub enum Frees {
     SomeData,
     /// The contexts' stacks.
     Stacks,
+    /// The data that is kept so that it can move, or as much of that as is needed.
+    Swappable,
     /// All that the process has on its cards.
     Everything,
     /// Host memory alone.
@@ -65,7 +67,7 @@ pub enum Undo {
     Waking,
 }
 
-/// How long a process must be idle to be shrunk.
+/// How long a process must be idle to be shrunk or swapped.
 pub const SHRINK_IDLE: Duration = Duration::from_millis(100);
 /// How long it must be idle to be parked.
 pub const PARK_IDLE: Duration = Duration::from_millis(250);
@@ -104,6 +106,22 @@ impl Step {
                 copies: true,
                 undone_by: Undo::Allocating,
             },
+            Self::Swap => Rule {
+                frees: Frees::Swappable,
+                needs: Reclaim::Processes,
+                only_for: None,
+                blocked_by: &[
+                    Blocker::Capture,
+                    Blocker::InFlight,
+                    Blocker::HostMemory,
+                    Blocker::Ungated,
+                    Blocker::Collectives,
+                ],
+                idle: Idle::AtLeast(SHRINK_IDLE),
+                retry_after: Some(Duration::ZERO),
+                copies: true,
+                undone_by: Undo::Waking,
+            },
             Self::Park => Rule {
                 frees: Frees::Everything,
                 needs: Reclaim::Processes,
@@ -134,11 +152,17 @@ impl Rule {
         self.only_for.is_none_or(|note| notes.has(note))
     }
 
+    /// Whether it takes data that the program still has, and so is sure to free all that it offers.
+    pub fn evicts(&self) -> bool {
+        self.copies && self.undone_by == Undo::Waking
+    }
+
     /// The most that the step could free of `holding`.
     pub fn gain(&self, holding: &Holding) -> Bytes {
         match self.frees {
             Frees::SomeData => holding.data(),
             Frees::Stacks => holding.shrinkable,
+            Frees::Swappable => holding.swappable,
             Frees::Everything => holding.total,
             Frees::HostMemory => Bytes::ZERO,
         }

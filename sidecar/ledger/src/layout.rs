@@ -75,7 +75,12 @@ pub struct Control {
     pub free_on_cards: [Size; MAX_CARDS],
     /// The ticket of the want that last got room.
     pub served: AtomicU64,
-    spare: [AtomicU64; 399],
+    /// Not 0 if new memory is to be made so that it can be swapped.
+    pub swap: AtomicU64,
+    /// What swaps have moved out and in, and how long that took.
+    pub swapped: [Size; 2],
+    pub swapping: [Time; 2],
+    spare: [AtomicU64; 394],
 }
 
 #[repr(C)]
@@ -146,7 +151,9 @@ pub struct CardCell {
     pub shrinkable: Size,
     /// What a wake must find room for.
     pub away: Size,
-    spare: [AtomicU64; 2],
+    /// What a swap could move, and the part of `away` that one has.
+    pub swappable: Size,
+    pub swapped: Size,
 }
 
 /// A moment or a span.
@@ -209,12 +216,12 @@ mod tests {
             Layout: header control lives charges slots;
             Control: slots_used bell wanted_until last_ticket heartbeat reclaim idle_after max_wait step_timeout
                 peaks context_sizes refusals waits_granted waited wakes woke reclaims reclaimed arrival_count
-                arrivals gauge_asked gauge_answered gauged free_on_cards served spare;
+                arrivals gauge_asked gauge_answered gauged free_on_cards served swap swapped swapping spare;
             ArrivalCell: at card bytes;
             Slot: generation bell want_bell state blockers notes restless pid pid_namespace died last_active
                 command want order ordered reply tried host_resident host_cgroup host_reserved measured seen_exiting heirs spare cards;
             WantCell: ticket card flags bytes since lease verdict spare;
-            CardCell: kinds shrinkable away spare;
+            CardCell: kinds shrinkable away swappable swapped;
         }
         macro_rules! number {
             ($($set:ident)*) => {$(

@@ -118,6 +118,8 @@ impl Seat {
         cell.kinds.iter().zip(&holding.kinds).for_each(|(size, bytes)| size.set(*bytes));
         cell.shrinkable.set(holding.shrinkable);
         cell.away.set(holding.away);
+        cell.swappable.set(holding.swappable);
+        cell.swapped.set(holding.swapped);
     }
 
     /// Publishes one kind of a charge's breakdown.

@@ -87,7 +87,7 @@ impl Process {
 
     /// Whether it can be given an order. A waiter holds its allocator's lock, and perhaps the GIL.
     pub fn takes_orders(&self) -> bool {
-        matches!(self.state, Some(State::Running | State::Shrunk)) && self.want.is_none()
+        matches!(self.state, Some(State::Running | State::Shrunk | State::Swapped)) && self.want.is_none()
     }
 
     /// Whether it has asked for anything but contexts, on any card.
@@ -129,6 +129,7 @@ impl Seat {
             let holding = Holding {
                 total: ledger.0.charges.get(card)?.get(index).map(account::charge)?,
                 shrinkable: slot.cards.get(card)?.shrinkable.get(),
+                swappable: slot.cards.get(card)?.swappable.get(),
                 ..Holding::default()
             };
             let blockers = Flags::from_bits(slot.blockers.load(Acquire));
@@ -181,7 +182,9 @@ impl Ledger {
             kinds: Kind::ALL
                 .map(|kind| cell.kinds.get(kind as usize).map(|size| size.get()).unwrap_or_default()),
             shrinkable: cell.shrinkable.get(),
+            swappable: cell.swappable.get(),
             away: cell.away.get(),
+            swapped: cell.swapped.get(),
         });
         let command: Vec<u8> =
             slot.command.iter().flat_map(|word| word.load(Acquire).to_le_bytes()).collect();

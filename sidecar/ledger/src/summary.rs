@@ -26,6 +26,8 @@ pub struct Usage {
     pub context: Bytes,
     /// What shrunk and parked processes gave back, and need again to wake.
     pub away: Bytes,
+    /// The part of that which was swapped.
+    pub swapped: Bytes,
 }
 
 /// One metric of a `T`: the end of its name, its help text, and how to read it.
@@ -33,18 +35,19 @@ pub type Figure<T> = (&'static str, &'static str, fn(&T) -> f64);
 
 impl Usage {
     /// The gauges of one card, but for [`away`](Self::away), which the sidecar and the node name differently.
-    pub const FIGURES: [Figure<Self>; 3] = [
+    pub const FIGURES: [Figure<Self>; 4] = [
         ("used_bytes", "What is charged against the budget.", |usage| usage.used.get() as f64),
         ("peak_bytes", "The most that was ever charged.", |usage| usage.peak.get() as f64),
         ("context_bytes", "The part of the charge that contexts and the driver itself take.", |usage| {
             usage.context.get() as f64
         }),
+        ("swapped_bytes", "Data that is in host memory by a swap.", |usage| usage.swapped.get() as f64),
     ];
 }
 
 impl Counters {
     /// The counters of the pod as a whole.
-    pub const FIGURES: [Figure<Self>; 5] = [
+    pub const FIGURES: [Figure<Self>; 9] = [
         ("refusals_total", "Requests that ended in out-of-memory.", |all| all.refusals as f64),
         ("waits_granted_total", "Requests that did not fit at first and got room by waiting.", |all| {
             all.waits_granted as f64
@@ -52,6 +55,12 @@ impl Counters {
         ("wait_seconds_total", "How long those requests waited.", |all| all.waited.as_secs_f64()),
         ("wakes_total", "Parked processes that came back.", |all| all.wakes as f64),
         ("wake_seconds_total", "How long their restores took.", |all| all.woke.as_secs_f64()),
+        ("swap_out_bytes_total", "Data that swaps moved to host memory.", |all| {
+            all.swapped_out.bytes.get() as f64
+        }),
+        ("swap_out_seconds_total", "How long that took.", |all| all.swapped_out.time.as_secs_f64()),
+        ("swap_in_bytes_total", "Swapped data that came back.", |all| all.swapped_in.bytes.get() as f64),
+        ("swap_in_seconds_total", "How long that took.", |all| all.swapped_in.time.as_secs_f64()),
     ];
 }
 
@@ -77,6 +86,7 @@ impl Ledger {
                 peak: self.peak(card),
                 context: sum(|holding| holding.of(Kind::Context)),
                 away: sum(|holding| holding.away),
+                swapped: sum(|holding| holding.swapped),
             }
         };
         Summary { cards: (0..cards).map(usage).collect(), counters: self.counters(), snapshot }

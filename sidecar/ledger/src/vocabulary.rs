@@ -57,6 +57,10 @@ numbered! {
         Parked = "parked",
         /// It is on its way back.
         Waking = "waking",
+        /// Its data is on its way to host memory, or back.
+        Swapping = "swapping",
+        /// Its contexts, and perhaps some of its data.
+        Swapped = "swapped",
     }
 }
 
@@ -73,6 +77,8 @@ numbered! {
         Trim = "trim",
         /// Move the engine's idle models to host memory.
         Models = "models",
+        /// Move data to host memory, and leave the contexts.
+        Swap = "swap",
     }
 }
 

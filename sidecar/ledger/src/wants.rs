@@ -132,7 +132,7 @@ impl Seat {
 
     /// Whether another process is on its way off the cards or back.
     pub fn another_is_moving(self) -> bool {
-        let moving = [State::Parking, State::Waking].map(|state| state as u32);
+        let moving = [State::Parking, State::Waking, State::Swapping].map(|state| state as u32);
         self.ledger
             .live_slots()
             .any(|slot| !std::ptr::eq(slot, self.slot) && moving.contains(&slot.state.load(Acquire)))

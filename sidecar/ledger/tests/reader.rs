@@ -34,7 +34,7 @@ fn a_copy_says_what_the_ledger_does_and_nothing_of_the_one_before() {
     let mut reader = Reader::default();
     let copy = reader.read(&busy, 2).unwrap();
     let [used, context] = [700, 500].map(Bytes::new);
-    assert_eq!(copy.cards, [Usage::default(), Usage { used, peak: used, context, away: Bytes::ZERO }]);
+    assert_eq!(copy.cards, [Usage::default(), Usage { used, peak: used, context, ..Usage::default() }]);
     assert_eq!(
         (copy.counters.refusals, copy.snapshot.processes.last().unwrap().command.as_str()),
         (1, "serve")

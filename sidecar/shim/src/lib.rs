@@ -6,6 +6,7 @@
 //!   The stubs in `x86_64`, one for each line of `functions.txt`, lead there or only pass the gate.
 //! - `agent` is the thread that holds the process's seat in the ledger and carries out orders.
 //! - `residency` moves the process's memory off its cards and back.
+//! - `backing` keeps memory in a form that can be swapped.
 //! - `accounting` keeps the books and the limit, and waits for room.
 //! - `gate` counts the calls in progress, and stops new ones.
 //! - `driver` is the table of entry points, and `os` is how a guest behaves in another's process.
@@ -20,6 +21,7 @@
 
 mod accounting;
 mod agent;
+mod backing;
 mod driver;
 mod exec;
 mod gate;
@@ -54,6 +56,7 @@ extern "C" fn on_load() {
 extern "C" fn in_forked_child() {
     os::duty::after_fork();
     gate::after_fork();
+    backing::after_fork();
     residency::after_fork();
     agent::after_fork();
     hooks::after_fork();

@@ -35,6 +35,10 @@ pub fn examine(findings: &mut Findings, folder: &Folder) -> Result<Pod> {
             card.used - card.budget
         ));
     }
+    if report.swap {
+        let (out, back) = (&report.counters.swap_out, &report.counters.swap_in);
+        findings.ok(format!("swap is on; out {out}; back in {back}"));
+    }
     if let refusals @ 1.. = report.counters.refusals {
         findings.note(format!(
             "requests that ran out of memory: {refusals}; raise the budget, or see in `gpuslice status` what cannot be parked"

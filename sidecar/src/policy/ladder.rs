@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use gpuslice_api::Bytes;
-use gpuslice_ledger::{Frees, LADDER, Process, Step, Verdict};
+use gpuslice_ledger::{LADDER, Process, Step, Verdict};
 
 use super::Round;
 use super::offer::gain;
@@ -38,7 +38,7 @@ impl Round<'_> {
             if coming >= demand.shortfall || (cheaper_is_underway && demand.began.is_some()) {
                 return;
             }
-            if step.rule().frees == Frees::Everything && !demand.retrying.is_empty() {
+            if step.rule().evicts() && !demand.retrying.is_empty() {
                 return demand.retrying.iter().for_each(|process| self.answer(process, Verdict::Refuse));
             }
             for process in &by_idleness {
@@ -57,7 +57,7 @@ impl Round<'_> {
 
     /// What a process is about to give back, by dying or by an order.
     fn coming_from(&self, process: &Process, card: usize) -> Bytes {
-        let counts = |(step, age): &(Step, Duration)| step.rule().frees == Frees::Everything || *age < PROMPT;
+        let counts = |(step, age): &(Step, Duration)| step.rule().evicts() || *age < PROMPT;
         if process.is_leaving() {
             return process.on(card).total;
         }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use gpuslice_api::Bytes;
-use gpuslice_ledger::{Blocker, Idle, LADDER, PARK_IDLE, Process, State, Step};
+use gpuslice_ledger::{Blocker, Idle, LADDER, Outcome, PARK_IDLE, Process, State, Step};
 
 use super::Round;
 
@@ -11,6 +11,9 @@ use super::Round;
 const MOST_DOUBLINGS: u32 = 6;
 /// An agent gives up on a sweep at its first round after the deadline. Only a stopped one is later than this.
 const TIME_TO_REPORT: Duration = Duration::from_millis(500);
+
+/// A swap is asked for again at once, for the waiter's next allocation, but only after this long if it did not work.
+const AFTER_FAILURE: Duration = Duration::from_millis(100);
 
 /// What `step` could free of what a process holds on `card`.
 pub fn gain(process: &Process, card: usize, step: Step) -> Bytes {
@@ -41,7 +44,9 @@ impl Round<'_> {
     /// shortage that `began` then, or with none once since the process was active.
     pub(super) fn is_open_to(&self, process: &Process, step: Step, began: Option<Duration>) -> bool {
         let rule = step.rule();
+        // A swap moves only what a waiter is short of. Ahead of demand, a park begins with one.
         self.pacing.reclaim >= rule.needs
+            && (began.is_some() || step != Step::Swap)
             && !rule.is_blocked_for_long(process.blockers)
             && (rule.retry_after.is_some() || process.tried(step) <= began.unwrap_or(process.last_active))
     }
@@ -58,6 +63,9 @@ impl Round<'_> {
         let rested = self.since(process.tried(step)) >= step.rule().retry_after.unwrap_or_default();
         self.is_available(process)
             && self.is_open_to(process, step, began)
+            && (process.outcome == Some(Outcome::Done)
+                || !step.rule().evicts()
+                || self.since(process.tried(step)) >= AFTER_FAILURE)
             && !step.rule().is_blocked(process.blockers.without(Blocker::InFlight))
             && ((idle && (rested || process.tried(step) <= process.last_active))
                 || (rested && is_for_a_stray(process, card, step)))
@@ -70,8 +78,11 @@ impl Round<'_> {
             let age = self.order_of(process).map_or(self.since(process.last_active), |(_, age)| age);
             return (age < self.pacing.longest_wait()).then_some((Step::Park, age));
         }
-        self.order_of(process)
-            .filter(|(step, age)| *age < self.pacing.patience(*step) && process.want.is_none())
+        let patience = |step| {
+            let is_copying = process.state == Some(State::Swapping);
+            if is_copying { self.pacing.longest_wait() } else { self.pacing.patience(step) }
+        };
+        self.order_of(process).filter(|(step, age)| *age < patience(*step) && process.want.is_none())
     }
 
     /// The most that a process could give for a shortage that `began` then, with nobody waiting for it to go idle.

@@ -1,7 +1,7 @@
 //! Which of a card's waiters are served now, which go on waiting, and which are refused.
 
 use gpuslice_api::Bytes;
-use gpuslice_ledger::{Blocker, Kind, Process, SHRINK_IDLE, Step, Verdict, Want};
+use gpuslice_ledger::{Blocker, Kind, Process, SHRINK_IDLE, State, Step, Verdict, Want};
 
 use super::ladder::Demand;
 use super::{Round, SWEEP_REST};
@@ -72,7 +72,13 @@ impl<'a> Round<'a> {
                     && holding.data() <= holding.of(Kind::Context)
                     && self.is_open_to(process, Step::Park, None)
             };
-            return match holders().find(can_leave) {
+            // One that is partly swapped loses least by letting go of the rest, whatever its place.
+            let is_half_out = |(process, want): &&(&Process, Want)| {
+                want.can_park
+                    && process.state == Some(State::Swapped)
+                    && !process.on(card).swappable.is_zero()
+            };
+            return match aside.iter().rev().find(is_half_out).or_else(|| holders().find(can_leave)) {
                 Some((process, _)) => self.answer(process, Verdict::Park),
                 None => {
                     self.answer(holders().next().map_or(foremost, |(process, _)| process), Verdict::Refuse)

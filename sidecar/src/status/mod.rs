@@ -10,19 +10,21 @@ use std::time::Duration;
 
 use anyhow::Result;
 use gpuslice_api::{Bytes, CardUuid};
-use gpuslice_ledger::{ACTIVE, Blocker, Kind, Note, Process, State, Step, Summary};
+use gpuslice_ledger::{ACTIVE, Blocker, Kind, Note, Process, State, Step, Summary, Traffic};
 use serde::Serialize;
 
 use crate::pod::Pod;
 
 /// Every value of a process's `state`.
-pub const STATES: [&str; 8] = ["active", "idle", "waiting", "shrunk", "parking", "parked", "waking", "dead"];
+pub const STATES: [&str; 10] =
+    ["active", "idle", "waiting", "shrunk", "swapping", "swapped", "parking", "parked", "waking", "dead"];
 
 #[derive(Serialize)]
 pub struct Report {
     pub version: u32,
     pub sidecar: &'static str,
     pub reclaim: &'static str,
+    pub swap: bool,
     pub cards: Vec<CardReport>,
     pub processes: Vec<ProcessReport>,
     pub counters: CounterReport,
@@ -38,6 +40,7 @@ pub struct CardReport {
     pub peak: Bytes,
     pub context: Bytes,
     pub away: Bytes,
+    pub swapped: Bytes,
 }
 
 #[derive(Serialize)]
@@ -64,6 +67,7 @@ pub struct HoldingReport {
     #[serde(flatten)]
     pub kinds: BTreeMap<&'static str, Bytes>,
     pub away: Bytes,
+    pub swapped: Bytes,
     pub stray: bool,
 }
 
@@ -74,6 +78,8 @@ pub struct CounterReport {
     pub wait_seconds: f64,
     pub wakes: u64,
     pub wake_seconds: f64,
+    pub swap_out: TrafficReport,
+    pub swap_in: TrafficReport,
     pub reclaims: BTreeMap<&'static str, StepReport>,
 }
 
@@ -81,6 +87,18 @@ pub struct CounterReport {
 pub struct StepReport {
     pub count: u64,
     pub bytes: Bytes,
+}
+
+#[derive(Serialize)]
+pub struct TrafficReport {
+    pub bytes: Bytes,
+    pub seconds: f64,
+}
+
+impl From<Traffic> for TrafficReport {
+    fn from(Traffic { bytes, time }: Traffic) -> Self {
+        Self { bytes, seconds: time.as_secs_f64() }
+    }
 }
 
 pub fn show(json: bool) -> Result<ExitCode> {
@@ -126,6 +144,7 @@ impl Report {
             engine: None,
             sidecar: if pod.ledger.sidecar_is_up() { "running" } else { "down" },
             reclaim: pod.ledger.pacing().reclaim.name(),
+            swap: pod.ledger.swaps(),
             cards: cards
                 .map(|(card, usage)| CardReport {
                     uuid: card.uuid,
@@ -134,6 +153,7 @@ impl Report {
                     peak: usage.peak,
                     context: usage.context,
                     away: usage.away,
+                    swapped: usage.swapped,
                 })
                 .collect(),
             processes: snapshot
@@ -147,6 +167,8 @@ impl Report {
                 wait_seconds: counters.waited.as_secs_f64(),
                 wakes: counters.wakes,
                 wake_seconds: counters.woke.as_secs_f64(),
+                swap_out: counters.swapped_out.into(),
+                swap_in: counters.swapped_in.into(),
                 reclaims: steps
                     .map(|(step, total)| (step.name(), StepReport { count: total.count, bytes: total.bytes }))
                     .collect(),
@@ -176,6 +198,7 @@ impl ProcessReport {
                 total: holding.total,
                 kinds: Kind::ALL.into_iter().map(|kind| (kind.name(), holding.of(kind))).collect(),
                 away: holding.away,
+                swapped: holding.swapped,
                 stray: process.is_stray_on(card),
             });
         let strays = (0..uuids.len()).filter(|card| process.is_stray_on(*card)).map(|card| {

@@ -4,7 +4,7 @@ use std::fmt;
 
 use gpuslice_engine::{Facts, ModelStatus};
 
-use super::{HoldingReport, ProcessReport, Report, explain};
+use super::{HoldingReport, ProcessReport, Report, TrafficReport, explain};
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -34,6 +34,9 @@ impl fmt::Display for Report {
         }
         self.engine.iter().try_for_each(|engine| models(f, &engine.models))?;
         let counters = &self.counters;
+        if self.swap {
+            writeln!(f, "swapped out {}; back in {}", counters.swap_out, counters.swap_in)?;
+        }
         let steps = counters.reclaims.iter().filter(|(_, step)| step.count > 0);
         let steps: Vec<String> = steps.map(|(name, step)| format!("{name} {}", step.bytes)).collect();
         let reclaimed = if steps.is_empty() { "nothing".into() } else { steps.join(", ") };
@@ -53,6 +56,15 @@ fn row(f: &mut fmt::Formatter<'_>, process: &ProcessReport) -> fmt::Result {
         f,
         "{pid:>7}  {state:<8}{idle_seconds:>5.0}s{total:>11}{context:>11}{away:>11}{host_resident:>11}  {command}"
     )
+}
+
+impl fmt::Display for TrafficReport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.bytes.is_zero() {
+            return write!(f, "nothing");
+        }
+        write!(f, "{} at {:.1} GB/s", self.bytes, self.bytes.get() as f64 / 1e9 / self.seconds.max(1e-6))
+    }
 }
 
 fn models(f: &mut fmt::Formatter<'_>, models: &[ModelStatus]) -> fmt::Result {

@@ -68,7 +68,15 @@ mod tests {
     fn bar(budget: u64, used: u64, context: u64) -> [usize; 3] {
         let [budget, used, context] = [budget, used, context].map(Bytes::mib);
         cells(
-            &CardReport { uuid: CardUuid([0; 16]), budget, used, peak: used, context, away: Bytes::ZERO },
+            &CardReport {
+                uuid: CardUuid([0; 16]),
+                budget,
+                used,
+                peak: used,
+                context,
+                away: Bytes::ZERO,
+                swapped: Bytes::ZERO,
+            },
             40,
         )
     }

@@ -81,6 +81,7 @@ fn took(step: Step, then: &ProcessReport, now: &ProcessReport) -> bool {
     match step {
         Step::Shrink => away(then).is_zero() && !away(now).is_zero(),
         Step::Park => then.state != "parked" && now.state == "parked",
+        Step::Swap => now.sum(|holding| holding.swapped) > then.sum(|holding| holding.swapped),
         Step::Trim => false,
         _ => kept(now) < kept(then) && !matches!(now.state, "active" | "dead"),
     }

@@ -39,7 +39,7 @@ fn row(process: &ProcessReport, reclaim: &str) -> [Span<'static>; 9] {
         "active" => Color::Green,
         "waiting" | "dead" => Color::Red,
         "idle" => Color::Reset,
-        "parked" => Color::LightBlue,
+        "parked" | "swapped" => Color::LightBlue,
         _ => Color::Yellow,
     };
     [
@@ -61,6 +61,8 @@ fn why(process: &ProcessReport, reclaim: &str) -> String {
         ("waiting", _) => process.notes.first().cloned().unwrap_or_default(),
         ("parking", _) => "moving to host memory".into(),
         ("parked", _) => format!("{away} is in host memory"),
+        ("swapping", _) => "copying to or from host memory".into(),
+        ("swapped", _) => format!("{} is in host memory", process.sum(|holding| holding.swapped)),
         ("waking", _) => "moving back to the card".into(),
         ("dead", _) => "its memory is on the way back".into(),
         _ if process.sum(|holding| holding.total).is_zero() => "has no context".into(),

@@ -156,7 +156,10 @@ impl Accounting {
             || books.accounts.iter().any(|account| !account.of(Kind::Managed).is_zero());
         for (blocker, applies) in [
             (Blocker::Capture, !books.captures.is_empty()),
-            (Blocker::Exported, books.exported_for_good || !books.exported.is_empty()),
+            (
+                Blocker::Exported,
+                books.exported_for_good || !books.exported.is_empty() || !books.lent.is_zero(),
+            ),
             (
                 Blocker::Imported,
                 books.imported_for_good || !books.imported.is_empty() || books.mapped.has_imports(),

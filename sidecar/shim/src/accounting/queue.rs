@@ -65,8 +65,21 @@ impl Accounting {
     /// Reserves room, waiting if the ladder may yet make some.
     #[inline]
     pub fn reserve<'a>(&'a self, card: &'a Card, bytes: Bytes) -> Result<Reservation<'a>> {
-        let wait = || self.wait_for_room(card, bytes, Asker::default())?.ok_or(Failure::OUT_OF_MEMORY);
-        self.try_reserve(card, bytes).or_else(|| self.try_afresh(card, bytes)).map_or_else(wait, Ok)
+        self.reserve_unless_in_the_way(card, bytes, false)?.ok_or(Failure::OUT_OF_MEMORY)
+    }
+
+    /// The same. If it `can_park`, `None` means that it must leave the card and ask again.
+    #[inline]
+    pub fn reserve_unless_in_the_way<'a>(
+        &'a self,
+        card: &'a Card,
+        bytes: Bytes,
+        can_park: bool,
+    ) -> Result<Option<Reservation<'a>>> {
+        let wait = || self.wait_for_room(card, bytes, Asker { can_park, ..Asker::default() });
+        self.try_reserve(card, bytes)
+            .or_else(|| self.try_afresh(card, bytes))
+            .map_or_else(wait, |room| Ok(Some(room)))
     }
 
     /// Brings the limit and the charges up to date, and tries again.

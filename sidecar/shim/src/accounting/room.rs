@@ -75,12 +75,7 @@ impl Accounting {
 
     /// Reserves room if that leaves `spare` for others.
     #[inline]
-    pub(super) fn take_room<'a>(
-        &'a self,
-        card: &'a Card,
-        bytes: Bytes,
-        spare: Bytes,
-    ) -> Option<Reservation<'a>> {
+    pub fn take_room<'a>(&'a self, card: &'a Card, bytes: Bytes, spare: Bytes) -> Option<Reservation<'a>> {
         let reservation = || Reservation { accounting: self, card, bytes };
         if bytes.is_zero() {
             return Some(reservation());

@@ -9,10 +9,11 @@ use gpuslice_ledger::{Blocker, Frees, Note, Outcome, Pending, Step, now};
 
 use super::heap;
 use crate::accounting::{Accounting, BACK_OFF};
+use crate::backing::imports;
 use crate::driver::{UNGATED, cuda};
 use crate::gate;
 use crate::os::{self, duty};
-use crate::residency::{park, shrink, sweep};
+use crate::residency::{park, shrink, swap, sweep};
 
 /// How often it looks for activity, the dead and a new grant.
 const TICK: Duration = Duration::from_millis(50);
@@ -67,6 +68,7 @@ impl Agent {
         accounting.pod.limits.follow_grant();
         accounting.confirm_refusal(BACK_OFF);
         self.note_activity();
+        swap::tidy(accounting);
         accounting.publish_blockers();
         self.note_driver_blockers();
         self.take_reading();
@@ -100,7 +102,11 @@ impl Agent {
 
     fn take_reading(&mut self) {
         let seat = self.accounting.seat;
-        let every = if self.last_active >= self.last_reading { BUSY_READINGS } else { IDLE_READINGS };
+        let every = if self.last_active >= self.last_reading || imports::any() {
+            BUSY_READINGS
+        } else {
+            IDLE_READINGS
+        };
         // An import becomes this process's own, with no call, when its exporter lets go.
         if seat.blockers().has(Blocker::Imported) || now() >= self.last_reading + every {
             self.last_reading = now();
@@ -152,6 +158,9 @@ impl Agent {
             Step::Shrink => {
                 let all = is_idle.then(|| shrink::all(accounting, still_idle));
                 all.filter(|outcome| *outcome != Outcome::Busy).or_else(|| Some(shrink::strays(accounting)))
+            }
+            Step::Swap => {
+                Some(if is_idle { swap::if_idle(accounting, still_idle, urgent) } else { Outcome::Busy })
             }
             Step::Park => Some(if is_idle { park::if_idle(accounting, still_idle) } else { Outcome::Busy }),
         };

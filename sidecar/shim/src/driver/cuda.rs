@@ -71,23 +71,30 @@ pub const POOL_CHUNK: Bytes = Bytes::mib(32);
 pub const ARRAY_DEFERRED_MAPPING: u32 = 0x80;
 
 /// The address of a local, as an argument.
-fn at<T>(place: &mut T) -> usize {
+pub(super) fn at<T>(place: &mut T) -> usize {
     ptr::from_mut(place) as usize
 }
 
 /// Calls a function whose only pointers are to locals of the wrappers below, or the driver's own handles.
-fn run(function: Function, words: &[usize]) -> Result {
+pub(super) fn run(function: Function, words: &[usize]) -> Result {
     // SAFETY: each caller in this module passes the arguments that `cuda.h` declares.
     unsafe { function.call(words) }
 }
 
 /// Calls a function that writes one `T`, whose address `words` is given.
-fn ask<T: Default, const N: usize>(function: Function, words: impl FnOnce(usize) -> [usize; N]) -> Result<T> {
+pub(super) fn ask<T: Default, const N: usize>(
+    function: Function,
+    words: impl FnOnce(usize) -> [usize; N],
+) -> Result<T> {
     let mut answer = T::default();
     run(function, &words(at(&mut answer))).map(|()| answer)
 }
 
 impl Location {
+    pub fn on(device: Device) -> Self {
+        Self { kind: 1, id: device.0 }
+    }
+
     /// The device, unless this is host memory.
     pub fn device(self) -> Option<Device> {
         const DEVICE: u32 = 1;
@@ -118,9 +125,11 @@ impl Device {
     pub fn threads(self) -> Result<u64> {
         const MULTIPROCESSORS: usize = 16;
         const THREADS_EACH: usize = 39;
-        let attribute =
-            |number| ask::<u32, 3>(Function::cuDeviceGetAttribute, |out| [out, number, self.0 as usize]);
-        Ok(u64::from(attribute(MULTIPROCESSORS)?) * u64::from(attribute(THREADS_EACH)?))
+        Ok(u64::from(self.attribute(MULTIPROCESSORS)?) * u64::from(self.attribute(THREADS_EACH)?))
+    }
+
+    pub fn attribute(self, number: usize) -> Result<u32> {
+        ask(Function::cuDeviceGetAttribute, |out| [out, number, self.0 as usize])
     }
 
     pub fn primary_is_active(self) -> bool {
@@ -239,6 +248,11 @@ impl Relaxed {
         let mut relaxed = Self(2);
         relaxed.exchange();
         relaxed
+    }
+
+    /// Whether the thread was so before.
+    pub fn already(&self) -> bool {
+        self.0 == 2
     }
 
     fn exchange(&mut self) {

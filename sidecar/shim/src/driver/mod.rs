@@ -2,6 +2,7 @@
 //! Nothing here passes the gate.
 
 pub mod cuda;
+pub mod mapping;
 pub mod nvml;
 pub mod status;
 pub mod stubs;

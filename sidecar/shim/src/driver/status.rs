@@ -9,15 +9,19 @@ pub struct Failure(NonZeroU32);
 pub type Result<T = ()> = std::result::Result<T, Failure>;
 
 impl Failure {
+    pub const INVALID_VALUE: Self = Self::new(1);
     pub const OUT_OF_MEMORY: Self = Self::new(2);
     pub const NOT_INITIALIZED: Self = Self::new(3);
     pub const DEINITIALIZED: Self = Self::new(4);
     pub const INVALID_DEVICE: Self = Self::new(101);
+    pub const INVALID_CONTEXT: Self = Self::new(201);
     pub const OPERATING_SYSTEM: Self = Self::new(304);
     pub const ILLEGAL_STATE: Self = Self::new(401);
     pub const NOT_FOUND: Self = Self::new(500);
     pub const NOT_READY: Self = Self::new(600);
+    pub const CONTEXT_IS_DESTROYED: Self = Self::new(709);
     pub const NOT_PERMITTED: Self = Self::new(800);
+    pub const TIMEOUT: Self = Self::new(909);
     pub const NVML_UNINITIALIZED: Self = Self::new(1);
     pub const NVML_INSUFFICIENT_SIZE: Self = Self::new(7);
 

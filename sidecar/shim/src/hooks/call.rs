@@ -51,6 +51,23 @@ impl Call {
         unsafe { self.function.call(&*self.registers) }
     }
 
+    /// Makes the call with another value for one argument.
+    pub fn forward_with(&self, changed: usize, word: usize) -> Result {
+        let words =
+            std::array::from_fn::<_, MAX_WORDS, _>(|at| if at == changed { word } else { self.word(at) });
+        // SAFETY: the others are the program's own, and hooks replace only a handle or an address on the card.
+        unsafe { self.function.call(&words) }
+    }
+
+    /// A structure that is passed by value, and so lies on the stack.
+    ///
+    /// # Safety
+    /// The function must take one such structure, and nothing else on the stack.
+    pub unsafe fn by_value<T: Copy>(&self) -> T {
+        // SAFETY: the caller vouches for it.
+        unsafe { self.stack.cast::<T>().read_unaligned() }
+    }
+
     #[cold]
     fn forward_with_stack(&self) -> Result {
         // SAFETY: as above.
@@ -59,9 +76,25 @@ impl Call {
 }
 
 /// A pointer argument, which may be null or unaligned.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
 pub struct Pointer<T>(*mut T);
 
 impl<T: Copy> Pointer<T> {
+    /// The same place, where the driver writes a `U` for this call.
+    pub fn cast<U>(&self) -> Pointer<U> {
+        Pointer(self.0.cast())
+    }
+
+    /// An item of the array here, which must have that many.
+    pub fn item(&self, at: usize) -> Self {
+        Self(if self.0.is_null() { self.0 } else { self.0.wrapping_add(at) })
+    }
+
+    pub fn is_null(&self) -> bool {
+        self.0.is_null()
+    }
+
     pub fn read(&self) -> Option<T> {
         // SAFETY: `Argument::take` was promised that a pointer here is valid for the call.
         (!self.0.is_null()).then(|| unsafe { self.0.read_unaligned() })

@@ -11,10 +11,12 @@ use super::shortcut;
 use crate::accounting::books::ContextEntry;
 use crate::accounting::{self, Accounting, Card, DEFAULT_STACK};
 use crate::agent;
+use crate::backing::{imports, plain};
 use crate::driver::cuda::{Context, Device};
 use crate::driver::status::{Failure, Result};
 use crate::gate;
 use crate::os::{duty, lock};
+use crate::residency::swap;
 
 pub fn init(call: &Call) -> Result {
     static STARTED: AtomicBool = AtomicBool::new(false);
@@ -127,10 +129,25 @@ fn ending(
     result
 }
 
+/// The driver has freed what was the context's, but for what we mapped in its name.
+fn remove(accounting: &Accounting, card: &Card, context: Context) {
+    let (owned, others) = {
+        let books = accounting.books();
+        let others: Vec<_> =
+            books.contexts.iter().map(|entry| entry.context).filter(|each| *each != context).collect();
+        (books.primary_on(card.index) == Some(context), others)
+    };
+    // A primary context also owns what was made in its green contexts, which are not listed.
+    plain::end_with(|owner| owner == context || (owned && !others.contains(&owner)));
+    imports::after_contexts_ended();
+    accounting.enter(card.index, |books| books.remove_context(context));
+    swap::note_movable(accounting);
+}
+
 fn settle_primary(accounting: &Accounting, card: &Card) {
     let primary = accounting.books().primary_on(card.index);
     if let Some(primary) = primary.filter(|_| !card.device.primary_is_active()) {
-        accounting.enter(card.index, |books| books.remove_context(primary));
+        remove(accounting, card, primary);
     }
 }
 
@@ -161,12 +178,7 @@ pub fn destroy(call: &Call, context: Context) -> Result {
         Some((accounting, accounting.cards.get(device).ok()?))
     });
     let Some((accounting, card)) = found else { return call.forward() };
-    ending(
-        accounting,
-        card,
-        || call.forward(),
-        || accounting.enter(card.index, |books| books.remove_context(context)),
-    )
+    ending(accounting, card, || call.forward(), || remove(accounting, card, context))
 }
 
 pub fn attach(call: &Call, out: Pointer<Context>) -> Result {

@@ -16,6 +16,7 @@ mod managed_pools;
 mod mapped;
 mod monitoring;
 mod namespaces;
+mod pointers;
 mod pools;
 mod queries;
 mod sharing;

@@ -3,6 +3,7 @@
 use super::call::{Call, Pointer};
 use crate::accounting;
 use crate::agent;
+use crate::backing::plain;
 use crate::driver::cuda::Stream;
 use crate::driver::status::Result;
 use crate::os::lock;
@@ -36,6 +37,7 @@ pub fn begin_capture(call: &Call, stream: Stream) -> Result {
         books.has_captured = true;
     }
     sweep::make_way_for_capture();
+    plain::make_way_for_capture();
     call.forward().inspect_err(|_| accounting.books().end_capture(stream))
 }
 

@@ -7,6 +7,8 @@ pub mod cgroup;
 pub mod duty;
 pub mod heap;
 pub mod loader;
+pub mod pages;
+pub mod sockets;
 
 use std::ffi::c_void;
 use std::sync::atomic::AtomicPtr;

@@ -1,7 +1,7 @@
-//! Finding room in host memory for what leaves the card.
+//! What the host must allow before memory leaves the card.
 
 use gpuslice_api::Bytes;
-use gpuslice_ledger::Seat;
+use gpuslice_ledger::{Blocker, Seat};
 
 use crate::os::cgroup::{self, BRINK, Limit};
 
@@ -20,4 +20,22 @@ pub fn reserve(seat: Seat, bytes: Bytes) -> Option<HostRoom> {
     let reserved = seat.reserve_host(limits.first().map_or(0, Limit::id), bytes);
     let fits = limits.iter().all(|limit| !limit.is_past(BRINK, reserved));
     (fits && cgroup::machine_available().is_none_or(|available| reserved < available)).then_some(room)
+}
+
+/// Memory that a network card may be using must stay where it is.
+pub fn note_rdma(seat: Seat) {
+    if holds_rdma() {
+        seat.set_blocker(Blocker::Collectives, true);
+    }
+}
+
+/// Whether a network card may be reading or writing this process's card memory, which no CUDA call shows.
+fn holds_rdma() -> bool {
+    let targets = std::fs::read_dir("/proc/self/fd")
+        .into_iter()
+        .flatten()
+        .filter_map(|entry| entry.ok()?.path().read_link().ok());
+    targets
+        .into_iter()
+        .any(|target| target.starts_with("/dev/infiniband") || target.starts_with("/dev/gdrdrv"))
 }

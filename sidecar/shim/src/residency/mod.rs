@@ -11,6 +11,7 @@ pub mod park;
 mod python;
 mod quiet;
 pub mod shrink;
+pub mod swap;
 pub mod sweep;
 mod wake;
 

@@ -8,6 +8,7 @@ use gpuslice_ledger::{Outcome, Step};
 
 use super::{park, quiet, sweep, wake};
 use crate::accounting::{Accounting, Asker, Card, Reservation};
+use crate::backing::plain;
 use crate::driver::status::Result;
 use crate::os::caller::Caller;
 use crate::{gate, os};
@@ -34,6 +35,7 @@ fn make_room<'a>(
     bytes: Bytes,
     retried: bool,
 ) -> Result<Reservation<'a>> {
+    plain::settle(accounting, false);
     if let Some(reservation) = accounting.try_afresh(card, bytes) {
         return Ok(reservation);
     }

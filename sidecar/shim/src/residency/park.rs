@@ -6,9 +6,10 @@ use gpuslice_api::Folder;
 use gpuslice_ledger::{Blocker, Outcome, Step, now};
 
 use super::quiet::while_quiet;
-use super::{gauge, host};
+use super::{gauge, host, swap};
 use crate::accounting::books::Event;
 use crate::accounting::{Accounting, Reservation};
+use crate::backing::{self, plain};
 use crate::driver::cuda::checkpoint::{self, State};
 use crate::driver::nvml;
 use crate::driver::status::{Failure, Result};
@@ -21,11 +22,11 @@ pub fn if_idle(accounting: &Accounting, still_idle: impl Fn() -> bool) -> Outcom
         if accounting.books().contexts.is_empty() {
             return Outcome::Done;
         }
+        plain::settle(accounting, true);
+        swap::note_sharing(accounting);
         accounting.measure_all();
         accounting.publish_blockers();
-        if holds_rdma() {
-            seat.set_blocker(Blocker::Collectives, true);
-        }
+        host::note_rdma(seat);
         if is_too_old_here() {
             seat.set_blocker(Blocker::OldDriver, true);
         }
@@ -34,6 +35,12 @@ pub fn if_idle(accounting: &Accounting, still_idle: impl Fn() -> bool) -> Outcom
         if Step::Park.rule().is_blocked(seat.blockers()) {
             return Outcome::Blocked;
         }
+        if swap::clear_for_park(accounting).is_err() {
+            return Outcome::Failed;
+        }
+        // A swap makes reservations of its own.
+        let _host_room =
+            host_room.filter(|_| !backing::is_in_use()).or_else(|| host::reserve(seat, accounting.charged()));
         accounting.transition(Event::ParkBegan, |_| ());
         let Err(failure) = checkpoint::lock().and_then(|()| checkpoint::save()) else {
             accounting.transition(Event::ParkEnded(now()), |_| ());
@@ -108,15 +115,4 @@ fn is_too_old_here() -> bool {
         signs.into_iter().any(|sign| Path::new(sign).exists())
     };
     nvml::driver_branch().is_some_and(|branch| branch < 580) && in_container()
-}
-
-/// Whether a network card may be reading or writing this process's card memory, which no CUDA call shows.
-fn holds_rdma() -> bool {
-    let targets = std::fs::read_dir("/proc/self/fd")
-        .into_iter()
-        .flatten()
-        .filter_map(|entry| entry.ok()?.path().read_link().ok());
-    targets
-        .into_iter()
-        .any(|target| target.starts_with("/dev/infiniband") || target.starts_with("/dev/gdrdrv"))
 }

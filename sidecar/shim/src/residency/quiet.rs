@@ -61,6 +61,7 @@ pub fn while_closed(accounting: &Accounting, lanes: &[Lane], work: impl FnOnce()
     match place {
         Place::Card => {}
         Place::Parking | Place::Parked | Place::Waking => return Outcome::Done,
+        Place::Swapping | Place::Returning => return Outcome::Busy,
         Place::Lost => return Outcome::Blocked,
     }
     gate::close(Reason::Reclaim, lanes);

@@ -1,9 +1,9 @@
 //! Going through the gate, and bringing back what a call needs when it is closed.
 
 use gpuslice_api::Bytes;
-use gpuslice_ledger::now;
+use gpuslice_ledger::{Step, now};
 
-use super::{hold, park, quiet, shrink};
+use super::{hold, park, quiet, shrink, swap};
 use crate::accounting::books::Place;
 use crate::accounting::{self, Accounting, Card, Reservation};
 use crate::driver::status::{Failure, Result};
@@ -27,9 +27,12 @@ fn enter_closed(lane: Lane) -> Result<Inside> {
         let inside = gate::as_keeper(|| {
             let needs_stacks =
                 || accounting.cards.iter().any(|card| shrink::is_needed_back(accounting, card));
-            let is_away = accounting.books().residency.place() != Place::Card;
+            let is_away = {
+                let residency = &accounting.books().residency;
+                residency.place() != Place::Card || (residency.is_swapped() && Lane::ACTIVE.contains(&lane))
+            };
             if is_away || (Lane::NEEDING_STACKS.contains(&lane) && needs_stacks()) {
-                bring_back(accounting, |_| Bytes::ZERO)?;
+                bring_back(accounting, |_| Bytes::ZERO, true)?;
             }
             gate::try_enter(lane).ok_or(Failure::NOT_INITIALIZED)
         })?;
@@ -46,12 +49,17 @@ pub(super) fn bring_back_with<'a>(
     card: &Card,
     bytes: Bytes,
 ) -> Result<Reservation<'a>> {
-    let rooms = bring_back(accounting, |other| if other.index == card.index { bytes } else { Bytes::ZERO })?;
+    let rooms =
+        bring_back(accounting, |other| if other.index == card.index { bytes } else { Bytes::ZERO }, false)?;
     rooms.into_iter().find(|room| room.card.index == card.index).ok_or(Failure::OUT_OF_MEMORY)
 }
 
 /// Returns what is left of the room on each card, which is the `extra` that was asked for.
-fn bring_back(accounting: &Accounting, extra: impl Fn(&Card) -> Bytes) -> Result<Vec<Reservation<'_>>> {
+fn bring_back(
+    accounting: &Accounting,
+    extra: impl Fn(&Card) -> Bytes,
+    can_leave: bool,
+) -> Result<Vec<Reservation<'_>>> {
     if accounting.books().residency.place() == Place::Lost {
         return Err(Failure::ILLEGAL_STATE);
     }
@@ -71,7 +79,15 @@ fn bring_back(accounting: &Accounting, extra: impl Fn(&Card) -> Bytes) -> Result
         // What the driver took past the limit by itself may come back, or the process never could.
         let most = accounting.pod.limits.on(card.index) - held;
         let needed = if away - overshoot <= most { away.min(most) } else { away };
-        rooms.push(accounting.reserve(card, needed + extra(card))?);
+        // One that is partly swapped may be in the way of another waiter, and then lets go of the rest.
+        let can_park = can_leave && !accounting.is_parked() && accounting.books().residency.is_swapped();
+        let Some(room) = accounting.reserve_unless_in_the_way(card, needed + extra(card), can_park)? else {
+            let before = accounting.charged();
+            swap::all_out(accounting);
+            accounting.pod.ledger.count_reclaim(Step::Swap, before - accounting.charged());
+            return bring_back(accounting, extra, false);
+        };
+        rooms.push(room);
         with_stacks.push(stacks);
     }
     if accounting.is_parked() {
@@ -79,6 +95,9 @@ fn bring_back(accounting: &Accounting, extra: impl Fn(&Card) -> Bytes) -> Result
     }
     for (room, _) in rooms.iter_mut().zip(with_stacks).filter(|(_, stacks)| *stacks) {
         shrink::undo(accounting, room)?;
+    }
+    if let Some(room) = rooms.first_mut().filter(|_| accounting.books().residency.is_swapped()) {
+        swap::undo(accounting, room)?;
     }
     // A wake counts as activity even when a query caused it, or a poll would have it parked in a loop.
     drop(gate::try_enter(Lane::Work));

@@ -29,6 +29,7 @@ pub struct Account {
     /// The most that was charged when a measurement was last due.
     pub high_water: Bytes,
     pub shrinkable: Bytes,
+    pub swappable: Bytes,
     pub reports: Reports,
 }
 
@@ -85,15 +86,27 @@ impl Account {
         self.reserved + if on_card { self.resident() } else { Bytes::ZERO }
     }
 
-    /// The charge and its parts, with `shrunk` given back.
-    pub fn holding(&self, on_card: bool, shrunk: Bytes) -> Holding {
+    /// The charge and its parts, with `shrunk` given back and `swapped` in host memory.
+    pub fn holding(&self, on_card: bool, shrunk: Bytes, swapped: Bytes) -> Holding {
         let total = self.total(on_card);
         if !on_card {
-            return Holding { total, away: shrunk + self.resident(), ..Holding::default() };
+            return Holding {
+                total,
+                away: shrunk + swapped + self.resident(),
+                swapped,
+                ..Holding::default()
+            };
         }
         let [_, allocated, managed, mapped, pools, graphs] = self.kinds;
         let kinds = [self.context(), allocated, managed, mapped, pools, graphs];
-        Holding { total, kinds, shrinkable: self.shrinkable, away: shrunk }
+        Holding {
+            total,
+            kinds,
+            shrinkable: self.shrinkable,
+            swappable: self.swappable,
+            away: shrunk + swapped,
+            swapped,
+        }
     }
 
     /// What the contexts take, with all that the driver has taken by itself.
@@ -221,7 +234,7 @@ mod tests {
     fn a_parked_account_charges_only_what_its_wake_has_reserved() {
         let mut account = Account::default();
         account.add(Kind::Allocated, Bytes::mib(100));
-        let Holding { total, away, .. } = account.holding(false, Bytes::mib(264));
+        let Holding { total, away, .. } = account.holding(false, Bytes::mib(264), Bytes::ZERO);
         assert_eq!((total, away), (Bytes::ZERO, Bytes::mib(364)));
         account.reserve(away);
         assert_eq!(account.total(false), Bytes::mib(364));

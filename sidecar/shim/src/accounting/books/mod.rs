@@ -64,6 +64,8 @@ pub struct Books {
     /// Memory went out, or came in, in a way whose end we cannot see.
     pub exported_for_good: bool,
     pub imported_for_good: bool,
+    /// What the program has freed, and this process keeps for others that have it open.
+    pub lent: Bytes,
     /// Pools of managed memory, and what each is charged on each card.
     pub managed_pools: FxHashMap<Handle, FxHashMap<CardIndex, Bytes>>,
 }
@@ -107,7 +109,9 @@ impl Books {
 
     /// The charge and its parts.
     pub fn holding(&self, card: CardIndex) -> Holding {
-        let holding = |account: &Account| account.holding(self.residency.is_on_card(), self.shrunk_by(card));
+        let holding = |account: &Account| {
+            account.holding(self.residency.is_on_card(), self.shrunk_by(card), self.residency.swapped())
+        };
         self.accounts.get(card).map(holding).unwrap_or_default()
     }
 

@@ -1,0 +1,125 @@
+//! Taking pieces off the card and bringing them back. The process has no call or work in flight meanwhile.
+//!
+//! A piece leaves only once its copy is whole, and its copy goes only once it is back. So a failure loses nothing.
+
+use std::sync::Mutex;
+
+use gpuslice_api::Bytes;
+use gpuslice_ledger::Kind;
+
+use super::ring::{Direction, Ring, STREAMS, Span};
+use super::table::{self, Piece, PieceId};
+use crate::accounting::Accounting;
+use crate::driver::cuda::Context;
+use crate::driver::status::{Failure, Result};
+use crate::os::pages::Pages;
+use crate::os::{self, Leaked, lock};
+
+/// It is kept while anything is swapped, as a waiter often comes back for more.
+static RING: Leaked<Mutex<Option<Ring>>> = Leaked::new();
+
+/// Pieces that move together.
+pub struct Batch(Vec<(PieceId, Bytes, Kind)>);
+
+pub fn after_fork() {
+    RING.forget();
+}
+
+pub fn drop_ring() {
+    RING.get().and_then(|ring| lock(ring).take());
+}
+
+/// Makes the ring, if there is none, for copying `all`. Its streams take card memory like anything else.
+pub fn make_ring(accounting: &Accounting, context: Context, all: Bytes) -> Result {
+    let mut ring = lock(RING.get_or_default());
+    if let Some(card) = accounting.cards.iter().next().filter(|_| ring.is_none() && !all.is_zero()) {
+        let room = accounting.take_room(card, STREAMS, Bytes::ZERO);
+        *ring = Some(Ring::new(context, all.get() as usize, room.is_some())?);
+        accounting.measure(card);
+    }
+    Ok(())
+}
+
+fn copy(direction: Direction, spans: &[Span]) -> Result {
+    let mut ring = lock(RING.get_or_default());
+    let ring = ring.as_mut().ok_or(Failure::ILLEGAL_STATE)?;
+    // SAFETY: both callers give the spans of `Pages` that they hold.
+    unsafe { ring.copy(direction, spans) }
+}
+
+fn span(piece: &Piece, pages: &Pages) -> Option<Span> {
+    Some(Span { card: piece.window()?, host: pages.address(), bytes: piece.bytes.get() as usize })
+}
+
+impl Batch {
+    /// The oldest pieces that are `wanted`, until they make up `bytes`.
+    fn of(bytes: Bytes, wanted: impl Fn(&Piece) -> bool) -> Option<Self> {
+        let (table, mut left) = (table::get()?, bytes);
+        let pieces = table.pieces.iter().filter(|(_, piece)| wanted(piece));
+        let chosen = pieces.filter_map(|(id, piece)| Some((*id, piece.bytes, piece.movable?.1))).take_while(
+            |(_, size, _)| {
+                let is_needed = !left.is_zero();
+                left -= *size;
+                is_needed
+            },
+        );
+        Some(Self(chosen.collect())).filter(|batch| !batch.0.is_empty())
+    }
+
+    pub fn to_go_out(bytes: Bytes) -> Option<Self> {
+        Self::of(bytes, Piece::can_move)
+    }
+
+    pub fn to_come_in() -> Option<Self> {
+        Self::of(Bytes::new(u64::MAX), |piece| piece.copy.is_some())
+    }
+
+    pub fn bytes(&self) -> Bytes {
+        self.0.iter().map(|(_, bytes, _)| *bytes).sum()
+    }
+
+    /// `left` is told of each piece as soon as it has.
+    pub fn go_out(&self, mut left: impl FnMut(Kind, Bytes)) -> Result {
+        let copies = self.0.iter().map(|(_, bytes, _)| Pages::map(bytes.get() as usize));
+        let copies: Vec<Pages> = copies.collect::<Option<_>>().ok_or(Failure::OUT_OF_MEMORY)?;
+        let spans: Option<Vec<Span>> = {
+            let table = table::open();
+            self.0.iter().zip(&copies).map(|((id, ..), pages)| span(table.pieces.get(id)?, pages)).collect()
+        };
+        copy(Direction::ToHost, &spans.ok_or(Failure::INVALID_VALUE)?)?;
+        for ((id, bytes, kind), pages) in self.0.iter().zip(copies) {
+            table::open()
+                .change(*id, |piece| piece.leave().map(|()| piece.copy = Some(pages)))
+                .transpose()?;
+            left(*kind, *bytes);
+        }
+        Ok(())
+    }
+
+    /// All of them come in, or none.
+    pub fn come_in(&self, mut came: impl FnMut(Kind, Bytes)) -> Result {
+        let make = |piece: &mut Piece| {
+            let (recipe, _) = piece.movable.ok_or(Failure::INVALID_VALUE)?;
+            piece.arrive(recipe.create(piece.bytes)?)?;
+            piece.copy.as_ref().and_then(|pages| span(piece, pages)).ok_or(Failure::INVALID_VALUE)
+        };
+        let spans: Result<Vec<Span>> = self
+            .0
+            .iter()
+            .map(|(id, ..)| table::open().change(*id, make).unwrap_or(Err(Failure::INVALID_VALUE)))
+            .collect();
+        let copied = spans.and_then(|spans| copy(Direction::ToCard, &spans));
+        let mut spent = Vec::new();
+        for (id, bytes, kind) in &self.0 {
+            if copied.is_ok() {
+                spent.push(table::open().change(*id, |piece| piece.copy.take()));
+                came(*kind, *bytes);
+            } else {
+                table::open().change(*id, Piece::leave);
+            }
+        }
+        // Giving pages back takes a fifth as long as filling them. With no thread, it happens here.
+        let _ = os::spawn(c"gpuslice-free", move || drop(spent));
+        copied
+    }
+}

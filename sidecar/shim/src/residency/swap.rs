@@ -1,0 +1,178 @@
+//! Moving the process's data to host memory by ourselves, and back. Its contexts stay on the card.
+
+use gpuslice_api::Bytes;
+use gpuslice_ledger::{Blocker, Outcome, Step, now};
+
+use super::host;
+use super::quiet::while_quiet;
+use crate::accounting::books::{CardIndex, Event};
+use crate::accounting::{Accounting, Reservation};
+use crate::backing::moving::{self, Batch};
+use crate::backing::{self, exports, imports, plain};
+use crate::driver::cuda::{Context, Relaxed};
+use crate::driver::status::{Failure, Result};
+use crate::driver::table::Lane;
+use crate::os;
+
+/// Swap is only for a pod with one card.
+const CARD: CardIndex = 0;
+/// A waiter gets the room in steps of at most this.
+const BATCH: Bytes = Bytes::mib(1024);
+
+/// It moves only as much as the waiters are short, unless it is told to move `all`.
+pub fn if_idle(accounting: &Accounting, still_idle: impl Fn() -> bool, all: bool) -> Outcome {
+    if backing::movable().is_zero() {
+        return Outcome::Done;
+    }
+    while_quiet(accounting, Lane::ACTIVE, still_idle, || {
+        host::note_rdma(accounting.seat);
+        if Step::Swap.rule().is_blocked(accounting.seat.blockers()) {
+            return Outcome::Blocked;
+        }
+        go_out(accounting, || if all { BATCH } else { shortfall(accounting) })
+    })
+}
+
+fn shortfall(accounting: &Accounting) -> Bytes {
+    let ledger = accounting.pod.ledger;
+    ledger.used(CARD) + ledger.wanted_before(CARD, None) - accounting.pod.limits.on(CARD)
+}
+
+fn context(accounting: &Accounting) -> Option<Context> {
+    accounting.books().contexts.first().map(|entry| entry.context)
+}
+
+/// Moves all that can move. The gate is closed, and nothing is in flight.
+pub(super) fn all_out(accounting: &Accounting) -> Outcome {
+    go_out(accounting, || BATCH)
+}
+
+fn go_out(accounting: &Accounting, wanted: impl Fn() -> Bytes) -> Outcome {
+    let Some(context) = context(accounting).filter(|_| !backing::movable().is_zero()) else {
+        return Outcome::Done;
+    };
+    let (began, mut moved, mut outcome) = (now(), Bytes::ZERO, Outcome::Done);
+    if moving::make_ring(accounting, context, backing::movable()).is_err() {
+        return Outcome::Failed;
+    }
+    accounting.transition(Event::SwapBegan, |_| ());
+    while let Some(batch) = Batch::to_go_out(wanted().min(BATCH)) {
+        let Some(_host_room) = host::reserve(accounting.seat, batch.bytes()) else {
+            accounting.seat.set_blocker(Blocker::HostMemory, true);
+            outcome = Outcome::Blocked;
+            break;
+        };
+        accounting.books().accounts.on(CARD, |account| account.begin_leaving(batch.bytes()));
+        let result = batch.go_out(|kind, bytes| {
+            moved += bytes;
+            let movable = backing::movable();
+            accounting.transition(Event::SwappedOut(bytes), |books| {
+                books.accounts.on(CARD, |account| {
+                    account.remove(kind, bytes);
+                    account.swappable = movable;
+                });
+            });
+        });
+        accounting.books().accounts.on(CARD, |account| account.end_leaving(batch.bytes()));
+        if result.is_err() {
+            outcome = Outcome::Failed;
+            break;
+        }
+    }
+    accounting.transition(Event::SwapEnded(now()), |_| ());
+    if !accounting.books().residency.is_swapped() {
+        moving::drop_ring();
+    }
+    accounting.pod.ledger.count_swap_out(moved, now().saturating_sub(began));
+    // What left before a failure has been freed all the same.
+    if moved.is_zero() { outcome } else { Outcome::Done }
+}
+
+/// Before a checkpoint, which is then quick, and possible for an importer.
+pub(super) fn clear_for_park(accounting: &Accounting) -> Result {
+    if !backing::is_in_use() {
+        return Ok(());
+    }
+    all_out(accounting);
+    moving::drop_ring();
+    if !imports::any() {
+        return Ok(());
+    }
+    accounting.transition(Event::ImportsUnmapped, |_| ());
+    imports::unmap_all()
+}
+
+/// Brings it all back, into `room`. After a failure, what has not come back is still in host memory.
+pub(super) fn undo(accounting: &Accounting, room: &mut Reservation) -> Result {
+    let context = context(accounting).ok_or(Failure::ILLEGAL_STATE)?;
+    let (began, all, _relaxed) = (now(), accounting.books().residency.swapped(), Relaxed::new());
+    moving::make_ring(accounting, context, all)?;
+    accounting.transition(Event::ReturnBegan(began), |_| ());
+    let mut result = imports::map_all(accounting.pod.ledger.pacing().max_wait);
+    if let Some(batch) = result.ok().and_then(|()| Batch::to_come_in()) {
+        result = batch.come_in(|kind, bytes| {
+            let movable = backing::movable();
+            accounting.transition(Event::SwappedIn(bytes), |books| {
+                room.release_in(books, bytes);
+                books.accounts.on(CARD, |account| {
+                    account.add(kind, bytes);
+                    account.swappable = movable;
+                });
+            });
+        });
+    }
+    moving::drop_ring();
+    let came = all - accounting.books().residency.swapped();
+    accounting.transition(if result.is_ok() { Event::ReturnEnded } else { Event::ReturnFailed }, |_| ());
+    accounting.pod.ledger.count_swap_in(came, now().saturating_sub(began));
+    if result == Err(Failure::OUT_OF_MEMORY) {
+        accounting.pod.ledger.count_refusal();
+        os::say(format_args!(
+            "out of memory: this process stays swapped, because programs outside its budget have filled its card"
+        ));
+    }
+    result
+}
+
+/// Publishes what a swap could take, after a change to that.
+pub fn note_movable(accounting: &Accounting) {
+    if backing::is_in_use() {
+        let movable = backing::movable();
+        accounting.enter(CARD, |books| books.accounts.on(CARD, |account| account.swappable = movable));
+    }
+}
+
+/// The agent's regular look: it gives back what was freed in a stream, and follows the owners and importers.
+pub fn tidy(accounting: &Accounting) {
+    if !backing::is_in_use() {
+        return;
+    }
+    if plain::has_unsettled() {
+        while_quiet(
+            accounting,
+            Lane::ACTIVE,
+            || true,
+            || {
+                plain::settle(accounting, true);
+                accounting.measure_all();
+                Outcome::Done
+            },
+        );
+    }
+    note_sharing(accounting);
+    note_movable(accounting);
+}
+
+/// Memory that is kept for importers, and imports whose owners have ended, keep the process on the card.
+pub fn note_sharing(accounting: &Accounting) {
+    let (lent, orphans) = (exports::lent(), imports::orphans());
+    let mut books = accounting.books();
+    let has_shrunk = std::mem::replace(&mut books.lent, lent) > lent;
+    if books.residency.has_imports_mapped() {
+        books.imported.extend(orphans.into_iter().map(|address| (address, 1)));
+    }
+    drop(books);
+    if has_shrunk {
+        accounting.measure_all();
+    }
+}
