@@ -75,6 +75,17 @@ def synchronize() -> Reply:
     return {"seconds": time.perf_counter() - started}
 
 
+def pinned_copy(size: int) -> Reply:
+    """The baseline for swapping: the seconds that one copy takes in each direction."""
+    host, on_card, seconds = torch.empty(size // 8, dtype=torch.int64, pin_memory=True), empty(size), {}
+    for name, target, source in 2 * [("to_host", host, on_card), ("to_card", on_card, host)]:
+        started = time.perf_counter()
+        target.copy_(source)
+        torch.cuda.synchronize()
+        seconds[name] = time.perf_counter() - started
+    return seconds
+
+
 def keep_busy() -> None:
     """From now on a thread launches kernels without a break. It allocates nothing."""
     scratch = empty(MIB).zero_()
@@ -115,6 +126,7 @@ if __name__ == "__main__":
         allocate,
         empty_cache,
         synchronize,
+        pinned_copy,
         keep_busy,
         driver_checkpoint,
         driver_restore,

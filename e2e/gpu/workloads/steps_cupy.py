@@ -10,7 +10,8 @@ import numpy
 from stepping import Pause, serve_steps
 
 PRIME = 31
-SIDE = 512
+# Large enough to be swapped.
+SIDE = 1024
 
 add_fibonacci = cupy.RawKernel(
     """
@@ -32,7 +33,7 @@ def step(index: int, pause: Pause) -> Any:
     global state
     state = (state @ weights + index) % PRIME
     pause()
-    add_fibonacci((SIDE,), (SIDE,), (state,))
+    add_fibonacci((2 * SIDE,), (SIDE // 2,), (state,))
     pause()
     return state.sum(axis=1).get()
 
