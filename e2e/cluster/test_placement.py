@@ -155,7 +155,10 @@ def test_one_unprotected_pod_is_evicted_for_room_on_a_card_and_its_replacement_w
 
     place(namespace, pods.pod("high", memory="6Gi"), priorityClassName=priority)
 
-    (victim,) = before - {pod["metadata"]["name"] for pod in namespace.items("pods")}
+    # Its room is free once it has ended, which is before it is deleted.
+    (victim,) = wait_until(
+        lambda: before - {pod["metadata"]["name"] for pod in namespace.items("pods")}, "a pod to be deleted"
+    )
     assert victim.startswith("web")
     events = namespace.items("events", "--field-selector=reason=Preempted")
     assert [event["involvedObject"]["name"] for event in events] == [victim]
