@@ -72,7 +72,7 @@ dist-python: $(TOOLS)
 	rm -rf dist/python
 	cd sidecar/python && find gpuslice -name __pycache__ -prune -o -type f -print0 | \
 		xargs -0 -I {} install -D -m 644 {} ../../dist/python/{}
-	$(BUNDLER) packaging/bundle.py cloudpickle dist/python/gpuslice/_bundled
+	"$(BUNDLER)" packaging/bundle.py cloudpickle dist/python/gpuslice/_bundled
 
 dist-plugin: $(TOOLS)
 	$(ZIGBUILD) $(RELEASE) --bin gpuslice-plugin
