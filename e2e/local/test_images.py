@@ -45,6 +45,12 @@ def test_the_library_exports_only_what_it_interposes(host):
     assert exported == table | INTERPOSED
 
 
+@pytest.mark.parametrize("call", ["hooked", "gated"])
+def test_the_programs_unwinder_passes_through_the_library(machine, build, call):
+    stack = machine.output(*UNDER_BUDGET, build("unwinder", "-lcuda", "-rdynamic"), call)
+    assert re.search(r"libcuda.*libgpuslice.*\(main\+", stack, re.DOTALL), stack
+
+
 @pytest.mark.parametrize("option", ["-static", "-fsanitize=address"])
 def test_a_static_or_sanitized_program_still_runs(machine, build, option):
     done = machine.execute(*UNDER_BUDGET, build("hello", option))

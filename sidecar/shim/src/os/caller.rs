@@ -1,16 +1,22 @@
 //! Who is asking for memory, read from the call stack. Only an allocation that does not fit asks this.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_int;
 
 use crate::os::loader::Object;
 
 /// Our own frames and the CUDA runtime's are fewer than this.
 const DEPTH: usize = 24;
 
+/// Room for either of libunwind's structures, which are under a third as large.
+#[repr(C, align(16))]
+struct Opaque([usize; 128]);
+
+// LLVM's libunwind, which zig links in. `_Unwind_Backtrace` is not to be had here: see `unwinder`.
 unsafe extern "C" {
-    fn _Unwind_Backtrace(visit: extern "C" fn(*mut c_void, *mut c_void) -> c_int, data: *mut c_void)
-    -> c_int;
-    fn _Unwind_GetIP(frame: *mut c_void) -> usize;
+    fn unw_getcontext(registers: *mut Opaque) -> c_int;
+    fn unw_init_local(cursor: *mut Opaque, registers: *mut Opaque) -> c_int;
+    fn unw_step(cursor: *mut Opaque) -> c_int;
+    fn unw_get_reg(cursor: *mut Opaque, register: c_int, value: *mut usize) -> c_int;
 }
 
 /// The libraries of ONNX Runtime, TensorFlow and XLA, which share one design of allocator.
@@ -45,15 +51,19 @@ impl Caller {
 }
 
 fn return_addresses() -> Vec<usize> {
-    extern "C" fn visit(frame: *mut c_void, addresses: *mut c_void) -> c_int {
-        const STOP: c_int = 5;
-        // SAFETY: the unwinder passes a valid frame, and the pointer that it was given below.
-        let (addresses, address) = unsafe { (&mut *addresses.cast::<Vec<usize>>(), _Unwind_GetIP(frame)) };
-        addresses.push(address);
-        if addresses.len() < DEPTH { 0 } else { STOP }
+    const INSTRUCTION_POINTER: c_int = -1;
+    let (mut registers, mut cursor) = (Opaque([0; _]), Opaque([0; _]));
+    let (mut addresses, mut address) = (Vec::with_capacity(DEPTH), 0);
+    // SAFETY: both structures are large enough, and the walk only reads the stack above this frame.
+    unsafe {
+        let began = unw_getcontext(&mut registers) == 0 && unw_init_local(&mut cursor, &mut registers) == 0;
+        while began
+            && addresses.len() < DEPTH
+            && unw_step(&mut cursor) > 0
+            && unw_get_reg(&mut cursor, INSTRUCTION_POINTER, &mut address) == 0
+        {
+            addresses.push(address);
+        }
     }
-    let mut addresses = Vec::with_capacity(DEPTH);
-    // SAFETY: the list outlives the call, which only reads the stack.
-    unsafe { _Unwind_Backtrace(visit, (&raw mut addresses).cast()) };
     addresses
 }

@@ -9,6 +9,8 @@ pub mod heap;
 pub mod loader;
 pub mod pages;
 pub mod sockets;
+#[cfg(panic = "abort")]
+mod unwinder;
 
 use std::ffi::c_void;
 use std::sync::atomic::AtomicPtr;
