@@ -45,6 +45,11 @@ impl Folder {
         self.grant_dir().join("grant.json")
     }
 
+    /// The pipe through which the pod calls the arbiter of one card. It is in the part that the pod cannot change.
+    pub fn bell(&self, card: usize) -> PathBuf {
+        self.grant_dir().join(format!("bell-{card}"))
+    }
+
     /// The part that all of the pod's processes may write.
     pub fn shared_dir(&self) -> PathBuf {
         self.0.join("shared")

@@ -1,11 +1,11 @@
-//! The grant: which cards a pod may use, and its budget on each.
+//! The grant: which cards a pod may use, its budget on each, and what it may use of them just now.
 
 use std::fmt;
 use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, FormatError, decode_stored};
+use crate::{Allowance, Bounds, Bytes, FormatError, Terms, decode_stored};
 
 /// The most cards that one pod or run can have.
 pub const MAX_CARDS: usize = 16;
@@ -32,6 +32,12 @@ pub struct CardGrant {
 pub struct Grant {
     version: u32,
     cards: Vec<CardGrant>,
+    /// There are none if the pod runs a build that knows of none. It then neither lends nor borrows.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub terms: Option<Terms>,
+    /// One for each card, or none while each is the whole budget.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    allowances: Vec<Allowance>,
 }
 
 /// Why a grant was refused.
@@ -59,12 +65,13 @@ impl Grant {
                 return Err(GrantError::RepeatedCard(card.uuid));
             }
         }
-        Ok(Self { version: VERSION, cards })
+        Ok(Self { version: VERSION, cards, terms: None, allowances: Vec::new() })
     }
 
     /// Reads a grant file. Fields that this build does not know are ignored.
     pub fn decode(file: &[u8]) -> Result<Self, GrantError> {
-        Self::new(decode_stored::<Self>(file, VERSION)?.cards)
+        let Self { cards, terms, allowances, .. } = decode_stored(file, VERSION)?;
+        Ok(Self { terms, allowances, ..Self::new(cards)? })
     }
 
     /// The text of the grant file.
@@ -75,6 +82,32 @@ impl Grant {
     /// The cards, in ledger order.
     pub fn cards(&self) -> &[CardGrant] {
         &self.cards
+    }
+
+    /// The same grant with these terms.
+    pub fn with_terms(self, terms: Option<Terms>) -> Self {
+        Self { terms, ..self }
+    }
+
+    /// What bounds the pod on the card with this index. All is zero on a card that it does not have.
+    pub fn bounds(&self, card: usize) -> Bounds {
+        let Some(&CardGrant { bytes: memory, .. }) = self.cards.get(card) else { return Bounds::default() };
+        let allowance = self.allowances.get(card).copied().unwrap_or(Allowance::whole(memory));
+        Bounds { memory, limit: self.terms.unwrap_or_default().limit(memory), allowance }
+    }
+
+    /// Sets the allowance on one card.
+    pub fn allow(&mut self, card: usize, allowance: Allowance) {
+        let each = |index| if index == card { allowance } else { self.bounds(index).allowance };
+        let all: Vec<Allowance> = (0..self.cards.len()).map(each).collect();
+        let is_whole = all.iter().zip(&self.cards).all(|(each, card)| *each == Allowance::whole(card.bytes));
+        self.allowances = if is_whole { Vec::new() } else { all };
+    }
+
+    /// Whether the arbiter has a say in what the pod may use, as it lends, may borrow, or has yet to get its budget.
+    pub fn is_arbitrated(&self) -> bool {
+        !self.allowances.is_empty()
+            || self.terms.is_some_and(|terms| terms.lends() || terms.memory_limit.is_some())
     }
 
     /// The ledger index of a card.
@@ -135,6 +168,21 @@ mod tests {
         assert_eq!(Grant::decode(VERSION_1.as_bytes()).unwrap(), grant);
         let json = |text: &str| serde_json::from_str::<serde_json::Value>(text).unwrap();
         assert_eq!(json(&grant.encode()), json(VERSION_1));
+    }
+
+    #[test]
+    fn terms_and_allowances_are_new_fields_of_version_1() {
+        let text = VERSION_1.replace(
+            ",\"version",
+            r#","terms":{"memory_limit":8589934592,"max_pause":5000,"priority":"high"},
+                "allowances":[{"bytes":7,"firm":5,"until":1500,"standing":"paused"}],"version"#,
+        );
+        let mut grant = Grant::decode(text.as_bytes()).unwrap();
+        let Bounds { limit, allowance, .. } = grant.bounds(0);
+        assert_eq!((limit, allowance.bytes.get(), allowance.until.as_millis()), (Bytes::mib(8192), 7, 1500));
+        assert_eq!(Grant::decode(grant.encode().as_bytes()).unwrap(), grant);
+        grant.allow(0, Allowance::whole(card().bytes));
+        assert_eq!(grant.with_terms(None), Grant::new(vec![card()]).unwrap());
     }
 
     #[test]

@@ -7,6 +7,11 @@ use crate::names::ANNOTATION_PREFIX;
 #[allow(missing_docs)]
 pub enum Key {
     Memory,
+    MemoryLimit,
+    Lend,
+    MaxPause,
+    Priority,
+    ComputeWeight,
     Cards,
     Containers,
     CardModels,
@@ -26,8 +31,13 @@ pub enum Key {
 
 impl Key {
     /// Every setting.
-    pub const ALL: [Self; 16] = [
+    pub const ALL: [Self; 21] = [
         Self::Memory,
+        Self::MemoryLimit,
+        Self::Lend,
+        Self::MaxPause,
+        Self::Priority,
+        Self::ComputeWeight,
         Self::Cards,
         Self::Containers,
         Self::CardModels,
@@ -49,6 +59,11 @@ impl Key {
     pub const fn name(self) -> &'static str {
         match self {
             Self::Memory => "memory",
+            Self::MemoryLimit => "memory-limit",
+            Self::Lend => "lend",
+            Self::MaxPause => "max-pause",
+            Self::Priority => "priority",
+            Self::ComputeWeight => "compute-weight",
             Self::Cards => "cards",
             Self::Containers => "containers",
             Self::CardModels => "card-models",

@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod allowance;
 mod bytes;
 mod engine;
 mod folder;
@@ -18,7 +19,9 @@ mod settings;
 mod size;
 mod stored;
 mod tensor;
+mod terms;
 
+pub use allowance::{Allowance, Bounds, Standing};
 pub use bytes::Bytes;
 pub use engine::{DEFAULT_GRPC_ADDRESS, EngineSettings, Grpc};
 pub use folder::Folder;
@@ -31,3 +34,4 @@ pub use settings::{Reclaim, Settings, parse_duration};
 pub use size::{MIN_BUDGET, SizeError, parse_budget, parse_size};
 pub use stored::{FormatError, decode_stored};
 pub use tensor::{DataType, TensorSpec};
+pub use terms::{Priority, Terms};

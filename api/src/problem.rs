@@ -44,6 +44,16 @@ pub enum Problem {
     Switch(String),
     #[error("it needs exactly one card, and reclaim set to processes")]
     CannotSwap,
+    #[error("{limit} is less than the budget of {memory}; write at least that much, or leave it out")]
+    LimitBelowMemory { limit: Bytes, memory: Bytes },
+    #[error(
+        "a borrower must be able to leave its card, which takes exactly one card, and reclaim set to processes"
+    )]
+    CannotBorrow,
+    #[error("{0:?} is not a priority; write high, normal or low")]
+    Priority(String),
+    #[error("{0:?} is not a weight; write a whole number from 1 to 100")]
+    Weight(String),
     #[error("it has no effect while the engine is off; set engine to \"true\", or remove it")]
     EngineIsOff,
     #[error("{0}")]

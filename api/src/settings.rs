@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use crate::names::ANNOTATION_PREFIX;
 use crate::placement::{self, Placement};
-use crate::{Bytes, EngineSettings, Key, MAX_CARDS, Problem, SettingsError, parse_budget};
+use crate::terms::parse_switch;
+use crate::{Bytes, EngineSettings, Key, MAX_CARDS, Problem, SettingsError, Terms, parse_budget};
 
 /// The longest value that is read, and so the longest that a message repeats.
 const MAX_VALUE: usize = 4096;
@@ -43,6 +44,8 @@ impl Reclaim {
 pub struct Settings {
     /// The budget on each card. It is zero exactly when `cards` is.
     pub memory: Bytes,
+    /// What may change while it runs.
+    pub terms: Terms,
     /// How many cards.
     pub cards: usize,
     /// The containers that use the cards, if the user chose them.
@@ -68,6 +71,7 @@ impl Default for Settings {
     fn default() -> Self {
         Self {
             memory: Bytes::ZERO,
+            terms: Terms::default(),
             cards: 0,
             containers: None,
             placement: Placement::default(),
@@ -103,7 +107,8 @@ impl Settings {
         Self::read("--", flags)
     }
 
-    /// The flags that give the sidecar these settings. `containers` and `placement` are the controller's alone.
+    /// The flags that give the sidecar these settings. `containers` and `placement` are the controller's alone,
+    /// and the terms come with the grant.
     pub fn to_flags(&self) -> Vec<String> {
         let flag = |key: Key, value: &dyn fmt::Display| format!("--{}={value}", key.name());
         let duration = |key, value: Duration| flag(key, &format_args!("{}ms", value.as_millis()));
@@ -148,8 +153,11 @@ impl Settings {
         match (settings.cards, settings.memory.is_zero()) {
             (0, false) => Err(refuse(Key::Memory, Problem::MemoryWithoutCards)),
             (1.., true) => Err(refuse(Key::Memory, Problem::Missing)),
-            _ => Ok(settings),
-        }
+            _ => Ok(()),
+        }?;
+        let checked =
+            settings.terms.check(settings.memory, settings.cards, settings.reclaim == Reclaim::Processes);
+        checked.map(|()| settings).map_err(|problem| refuse(Key::MemoryLimit, problem))
     }
 
     fn set(&mut self, key: Key, text: &str, engine_switch: &mut Option<bool>) -> Result<(), Problem> {
@@ -158,9 +166,12 @@ impl Settings {
             return Err(Problem::TooLong(text.len(), limit));
         }
         let value = text.trim();
-        let switch = || value.to_ascii_lowercase().parse().map_err(|_| Problem::Switch(value.into()));
+        let switch = || parse_switch(value);
         match key {
             Key::Memory => self.memory = parse_budget(value)?,
+            Key::MemoryLimit | Key::Lend | Key::MaxPause | Key::Priority | Key::ComputeWeight => {
+                self.terms.set(key, value)?;
+            }
             Key::Cards => {
                 let cards = value.parse().ok().filter(|cards| *cards <= MAX_CARDS);
                 self.cards = cards.ok_or_else(|| Problem::Cards(value.into()))?;
