@@ -87,6 +87,14 @@ pub struct Counters {
     pub swapped_out: Traffic,
     /// See `swapped_out`.
     pub swapped_in: Traffic,
+    /// How long processes have waited for borrowed memory.
+    pub paused: Duration,
+    /// Requests that waited for memory which the pod had lent, and how long they waited in all.
+    pub returns: u64,
+    /// See `returns`.
+    pub returning: Duration,
+    /// The size of the latest request that ended in out-of-memory.
+    pub last_refused: Bytes,
     /// By step, in the order of [`Step::ALL`].
     pub reclaimed: [Reclaimed; Step::ALL.len()],
 }
@@ -138,6 +146,12 @@ impl Ledger {
     /// Starts the sidecar's next round now.
     pub fn ring_sidecar(self) {
         sys::ring(&self.0.control.bell);
+    }
+
+    /// A number that changes after the arbiter has replaced the grant.
+    #[inline]
+    pub fn grant_bell(self) -> u32 {
+        self.0.control.grant_bell.load(SeqCst)
     }
 
     /// Whether a sidecar has run a round lately.
@@ -223,6 +237,23 @@ impl Ledger {
         control.refusals.fetch_add(1, Relaxed);
     }
 
+    /// Remembers how much a request that ended in out-of-memory was for.
+    pub fn record_refused(self, bytes: Bytes) {
+        self.records().inspect(|control| control.last_refused.set(bytes));
+    }
+
+    /// Counts time spent waiting for borrowed memory.
+    pub fn count_pause(self, waited: Duration) {
+        self.records().inspect(|control| add(&control.paused, waited));
+    }
+
+    /// Counts a request that waited for memory which the pod had lent.
+    pub fn count_return(self, waited: Duration) {
+        let Some(control) = self.records() else { return };
+        control.returns.fetch_add(1, Relaxed);
+        add(&control.returning, waited);
+    }
+
     /// Counts a request that got room by waiting.
     pub fn count_wait_granted(self, waited: Duration) {
         let Some(control) = self.records() else { return };
@@ -279,6 +310,10 @@ impl Ledger {
             swapped_out: Traffic { bytes: out.get(), time: out_time.get() },
             swapped_in: Traffic { bytes: back.get(), time: back_time.get() },
             refusals: control.refusals.load(Relaxed),
+            last_refused: control.last_refused.get(),
+            paused: control.paused.get(),
+            returns: control.returns.load(Relaxed),
+            returning: control.returning.get(),
             waits_granted: control.waits_granted.load(Relaxed),
             waited: control.waited.get(),
             wakes: control.wakes.load(Relaxed),

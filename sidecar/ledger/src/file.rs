@@ -56,6 +56,12 @@ pub fn read_grant(folder: &Folder) -> Result<Grant, LedgerError> {
     }
 }
 
+/// Rings the bell at `path`, which is a pipe. A ring that is lost only delays the answer.
+pub fn ring_pipe(path: &Path) {
+    // A pipe that its writer could read from raises no SIGPIPE.
+    let _ = open(path, true).and_then(|mut pipe| pipe.write(b"!"));
+}
+
 /// Opens without blocking, which a pipe in the file's place would do forever.
 fn open(path: &Path, write: bool) -> io::Result<File> {
     OpenOptions::new().read(true).write(write).custom_flags(libc::O_NONBLOCK).open(path)

@@ -80,7 +80,17 @@ pub struct Control {
     /// What swaps have moved out and in, and how long that took.
     pub swapped: [Size; 2],
     pub swapping: [Time; 2],
-    spare: [AtomicU64; 394],
+    /// Rung by whoever has replaced the grant.
+    pub grant_bell: AtomicU32,
+    unused: AtomicU32,
+    /// How long processes have waited for borrowed memory.
+    pub paused: Time,
+    /// How often they have waited for memory that the pod had lent, and for how long.
+    pub returns: AtomicU64,
+    pub returning: Time,
+    /// The size of the latest request that ended in out-of-memory.
+    pub last_refused: Size,
+    spare: [AtomicU64; 389],
 }
 
 #[repr(C)]
@@ -216,7 +226,8 @@ mod tests {
             Layout: header control lives charges slots;
             Control: slots_used bell wanted_until last_ticket heartbeat reclaim idle_after max_wait step_timeout
                 peaks context_sizes refusals waits_granted waited wakes woke reclaims reclaimed arrival_count
-                arrivals gauge_asked gauge_answered gauged free_on_cards served swap swapped swapping spare;
+                arrivals gauge_asked gauge_answered gauged free_on_cards served swap swapped swapping
+                grant_bell paused returns returning last_refused spare;
             ArrivalCell: at card bytes;
             Slot: generation bell want_bell state blockers notes restless pid pid_namespace died last_active
                 command want order ordered reply tried host_resident host_cgroup host_reserved measured seen_exiting heirs spare cards;

@@ -31,12 +31,12 @@ mod vocabulary;
 mod wants;
 
 pub use control::{Arrival, Counters, Pacing, Reclaimed, Traffic};
-pub use file::{Ledger, LedgerError, MAX_GRANT_BYTES, create, read_grant};
+pub use file::{Ledger, LedgerError, MAX_GRANT_BYTES, create, read_grant, ring_pipe};
 pub use holding::Holding;
 pub use ladder::{Frees, Idle, LADDER, PARK_IDLE, Rule, SHRINK_IDLE, Undo};
 pub use layout::MAX_PROCESSES;
 pub use orders::{Order, Pending};
-pub use reader::Reader;
+pub use reader::{Reader, announce_grant};
 pub use seat::Seat;
 pub use snapshot::{ACTIVE, Process, Snapshot, is_stray};
 pub use stat::Stat;

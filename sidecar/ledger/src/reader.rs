@@ -1,5 +1,5 @@
 //! Reading ledgers from outside their pods. A pod may put anything in its ledger's place at any moment, so
-//! nothing is mapped, which a truncation would turn into SIGBUS, and no link is followed.
+//! no mapping is touched, which a truncation would turn into SIGBUS, and no link is followed.
 
 use std::fs::{self, File, OpenOptions};
 use std::io;
@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use gpuslice_api::MAX_CARDS;
 
-use crate::layout::{Layout, MAX_PROCESSES, Slot};
+use crate::layout::{Control, Layout, MAX_PROCESSES, Slot};
 use crate::{Ledger, LedgerError, Summary, file, sys};
 
 const WORD: usize = size_of::<u64>();
@@ -35,7 +35,7 @@ impl Reader {
     /// Reads the ledger of a pod that has `cards` cards. It copies only the slots that were ever used.
     pub fn read(&mut self, path: &Path, cards: usize) -> Result<Summary, LedgerError> {
         let unreadable = |cause| LedgerError::Unreadable { path: path.into(), cause };
-        let file = open_plain(path).map_err(unreadable)?;
+        let file = open_plain(path, false).map_err(unreadable)?;
         file::check(&file, path)?;
         let columns = cards.min(MAX_CARDS) * MAX_PROCESSES * WORD;
         self.fill(&file, 0..offset_of!(Layout, charges) + columns).map_err(unreadable)?;
@@ -56,12 +56,25 @@ impl Reader {
     }
 }
 
+/// Tells a pod that its grant was replaced, and wakes its sidecar and the processes in `slots`. An allocation writes
+/// its charge and then looks for this news. So after this call, it either shows in the ledger or sees the new grant.
+pub fn announce_grant(path: &Path, slots: impl Iterator<Item = usize>) -> io::Result<()> {
+    let of_pod = [offset_of!(Control, grant_bell), offset_of!(Control, bell)];
+    let of_slot = |slot: usize| {
+        let start = offset_of!(Layout, slots) + slot * size_of::<Slot>();
+        [start + offset_of!(Slot, want_bell), start + offset_of!(Slot, bell)]
+    };
+    let bells =
+        of_pod.map(|bell| offset_of!(Layout, control) + bell).into_iter().chain(slots.flat_map(of_slot));
+    sys::ring_from_outside(&open_plain(path, true)?, bells)
+}
+
 /// It looks before opening, which is enough to stir a device, and again after, in case of a swap.
-fn open_plain(path: &Path) -> io::Result<File> {
+fn open_plain(path: &Path, write: bool) -> io::Result<File> {
     let plain =
         |kind: fs::Metadata| kind.is_file().then_some(()).ok_or(io::Error::other("it is not a plain file"));
     plain(fs::symlink_metadata(path)?)?;
     let flags = libc::O_NOFOLLOW | libc::O_NONBLOCK | libc::O_NOCTTY;
-    let file = OpenOptions::new().read(true).custom_flags(flags).open(path)?;
+    let file = OpenOptions::new().read(true).write(write).custom_flags(flags).open(path)?;
     plain(file.metadata()?).map(|()| file)
 }

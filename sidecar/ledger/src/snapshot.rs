@@ -90,6 +90,24 @@ impl Process {
         matches!(self.state, Some(State::Running | State::Shrunk | State::Swapped)) && self.want.is_none()
     }
 
+    /// The most that `steps` could take off `card`, leaving out what only a try can tell and what is blocked for long.
+    pub fn movable(&self, card: usize, steps: &[Step]) -> Bytes {
+        let rules =
+            steps.iter().map(|step| step.rule()).filter(|rule| !rule.is_blocked_for_long(self.blockers));
+        rules.map(|rule| rule.gain(&self.on(card))).sum::<Bytes>().min(self.on(card).total)
+    }
+
+    /// What no step can take off `card`.
+    pub fn fixed(&self, card: usize) -> Bytes {
+        self.on(card).total - self.movable(card, &[Step::Shrink, Step::Swap, Step::Park])
+    }
+
+    /// What it needs of `card` to go on: what it holds, and what it waits for or else has away.
+    pub fn size(&self, card: usize) -> Bytes {
+        let holding = self.on(card);
+        holding.total + self.want.filter(|want| want.card == card).map_or(holding.away, |want| want.bytes)
+    }
+
     /// Whether it has asked for anything but contexts, on any card.
     pub fn has_data(&self) -> bool {
         self.cards.iter().any(|holding| !holding.data().is_zero())

@@ -1,6 +1,8 @@
 //! A pod's figures, as `status` and the metrics of the sidecar and of the node all show them.
 
-use gpuslice_api::Bytes;
+use std::time::Duration;
+
+use gpuslice_api::{Bytes, Reclaim};
 
 use crate::{Counters, Holding, Kind, Ledger, Reclaimed, Snapshot};
 
@@ -13,6 +15,10 @@ pub struct Summary {
     pub cards: Vec<Usage>,
     /// Its totals.
     pub counters: Counters,
+    /// Whether its ladder stops short of moving processes.
+    pub stays: bool,
+    /// How long ago its sidecar last ran a round, if it ever did.
+    pub sidecar_silence: Option<Duration>,
 }
 
 /// What a pod's processes hold of one card together.
@@ -89,6 +95,8 @@ impl Ledger {
                 swapped: sum(|holding| holding.swapped),
             }
         };
-        Summary { cards: (0..cards).map(usage).collect(), counters: self.counters(), snapshot }
+        let stays = self.pacing().reclaim < Reclaim::Processes;
+        let (counters, sidecar_silence) = (self.counters(), self.sidecar_silence());
+        Summary { cards: (0..cards).map(usage).collect(), stays, counters, sidecar_silence, snapshot }
     }
 }

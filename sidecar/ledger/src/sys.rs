@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::ptr::{self, NonNull};
 use std::slice;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 use std::time::Duration;
 
 use crate::layout::Layout;
@@ -83,6 +83,27 @@ pub fn ring(bell: &AtomicU32) {
     bell.fetch_add(1, SeqCst);
     // SAFETY: the kernel only uses the address as a key.
     unsafe { libc::syscall(libc::SYS_futex, bell.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
+}
+
+/// Rings the bells at these offsets of a ledger that is not to be trusted. Only the kernel touches the mapping, so
+/// a truncation is an error and no signal.
+pub fn ring_from_outside(file: &File, offsets: impl Iterator<Item = usize>) -> io::Result<()> {
+    let (length, access) = (size_of::<Layout>(), libc::PROT_READ | libc::PROT_WRITE);
+    let add_one = libc::FUTEX_OP(libc::FUTEX_OP_ADD, 1, libc::FUTEX_OP_CMP_EQ, 0);
+    // SAFETY: a new mapping at an address of the kernel's choice overlaps nothing. The addresses that the kernel is
+    // given lie inside it, and nothing else knows of it when it is removed.
+    unsafe {
+        let start = libc::mmap(ptr::null_mut(), length, access, libc::MAP_SHARED, file.as_raw_fd(), 0);
+        if start == libc::MAP_FAILED {
+            return Err(io::Error::last_os_error());
+        }
+        for bell in offsets.filter(|offset| *offset < length).map(|offset| start.byte_add(offset)) {
+            libc::syscall(libc::SYS_futex, bell, libc::FUTEX_WAKE_OP, i32::MAX, 0usize, bell, add_one);
+        }
+        libc::munmap(start, length);
+    }
+    fence(SeqCst);
+    Ok(())
 }
 
 /// Sleeps until `bell` no longer reads `heard`, for `timeout` at most. It may return early.

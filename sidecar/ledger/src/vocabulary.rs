@@ -133,6 +133,8 @@ numbered! {
         CachesStuck = "caches-stuck",
         /// It is the engine's executor, which can be ordered to move its models.
         Executor = "executor",
+        /// Its container has too little host memory for all that the pod may borrow.
+        CannotSwap = "cannot-swap",
     }
 }
 

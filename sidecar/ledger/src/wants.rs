@@ -14,6 +14,7 @@ const LEASE: Duration = Duration::from_millis(200);
 const RETRIES: u32 = 1;
 const PATIENT: u32 = 2;
 const CAN_PARK: u32 = 4;
+const BORROWS: u32 = 8;
 
 /// A process's request for room.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -32,6 +33,8 @@ pub struct Want {
     pub patient: bool,
     /// The process can be told to [park](Verdict::Park) while it waits.
     pub can_park: bool,
+    /// It may take the pod past its budget, as the memory could leave the card again.
+    pub borrows: bool,
 }
 
 /// The sidecar's answer to a want. Most get none: they take the room when it appears.
@@ -58,6 +61,7 @@ pub(crate) fn want_of(slot: &Slot, now: Duration) -> Option<Want> {
         retries: flags & RETRIES != 0,
         patient: flags & PATIENT != 0,
         can_park: flags & CAN_PARK != 0,
+        borrows: flags & BORROWS != 0,
     })
 }
 
@@ -83,6 +87,12 @@ impl Ledger {
         }
         let wants = self.live_slots().filter_map(|slot| want_of(slot, now));
         wants.filter(|want| want.card == card && want.ticket < ticket).map(|want| want.bytes).sum()
+    }
+
+    /// Whether all that is wanted on `card` may be borrowed.
+    pub fn wants_borrow(self, card: usize) -> bool {
+        let now = now();
+        self.live_slots().filter_map(|slot| want_of(slot, now)).all(|want| want.card != card || want.borrows)
     }
 
     /// The ticket of the want that last got room.
@@ -115,7 +125,12 @@ impl Seat {
         let cell = &self.slot.want;
         let ticket = self.ledger.0.control.last_ticket.fetch_add(1, SeqCst).wrapping_add(1);
         cell.card.store(want.card as u32, Relaxed);
-        let flags = [(want.retries, RETRIES), (want.patient, PATIENT), (want.can_park, CAN_PARK)];
+        let flags = [
+            (want.retries, RETRIES),
+            (want.patient, PATIENT),
+            (want.can_park, CAN_PARK),
+            (want.borrows, BORROWS),
+        ];
         cell.flags.store(flags.into_iter().map(|(applies, flag)| u32::from(applies) * flag).sum(), Relaxed);
         cell.bytes.set(want.bytes);
         cell.since.set(want.since);
