@@ -1,7 +1,7 @@
 //! The machine's cards, and choosing among them for a run.
 
 use anyhow::{Context, Result, bail, ensure};
-use gpuslice_api::{Bytes, CardGrant, CardUuid, Grant, Settings};
+use gpuslice_api::{Bytes, CardGrant, CardUuid, Grant, Key, Settings};
 use nvml_wrapper::Nvml;
 use nvml_wrapper::error::NvmlError;
 
@@ -9,6 +9,20 @@ use nvml_wrapper::error::NvmlError;
 pub struct Card {
     pub uuid: CardUuid,
     pub total: Bytes,
+}
+
+impl Card {
+    /// Refuses a size that the card does not have, under the name of its flag.
+    pub fn check_room(&self, flag: Key, size: Bytes) -> Result<()> {
+        ensure!(
+            size <= self.total,
+            "--{}: {size} is more than the {} of card {}",
+            flag.name(),
+            self.total,
+            self.uuid
+        );
+        Ok(())
+    }
 }
 
 /// Starts NVML. The plain `libnvidia-ml.so` comes only with development packages.
@@ -55,11 +69,12 @@ pub fn choose(cards: &[Card], settings: &Settings, named: &[String], visible: Op
     };
     let scope = if visible.is_some() { "CUDA_VISIBLE_DEVICES allows" } else { "this machine has" };
     ensure!(chosen.len() == wanted, "--cards is {wanted}, and {scope} {}", chosen.len());
-    if let Some(card) = chosen.iter().find(|card| card.total < settings.memory) {
-        bail!("--memory: {} is more than the {} of card {}", settings.memory, card.total, card.uuid);
+    for card in &chosen {
+        card.check_room(Key::Memory, settings.memory)?;
+        card.check_room(Key::MemoryLimit, settings.terms.limit(settings.memory))?;
     }
-    Grant::new(chosen.iter().map(|card| CardGrant { uuid: card.uuid, bytes: settings.memory }).collect())
-        .context("--card")
+    let shares = chosen.iter().map(|card| CardGrant { uuid: card.uuid, bytes: settings.memory });
+    Ok(Grant::new(shares.collect()).context("--card")?.with_terms(Some(settings.terms)))
 }
 
 /// A card by its number, or by its UUID or the start of that.

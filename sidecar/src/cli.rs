@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 use clap::{Args, Parser, Subcommand, ValueEnum, ValueHint};
-use gpuslice_api::{Key, Settings, SettingsError};
+use gpuslice_api::{Key, Settings, SettingsError, Terms};
 
 /// Share a GPU's memory: hold programs to a budget, and take back what they leave idle.
 #[derive(Parser)]
@@ -81,6 +81,8 @@ pub enum Shell {
 pub struct RunArguments {
     #[command(flatten)]
     pub settings: SettingFlags,
+    #[command(flatten)]
+    pub terms: TermFlags,
     /// A card to use, as `nvidia-smi -L` numbers or names it; repeat for more [default: the first visible]
     #[arg(long, value_name = "N|UUID")]
     pub card: Vec<String>,
@@ -143,6 +145,38 @@ pub struct SettingFlags {
     /// Serve the Open Inference Protocol on this port of loopback, or at IP:PORT [default: off]
     #[arg(long, value_name = "PORT|IP:PORT")]
     grpc_addr: Option<String>,
+}
+
+/// The settings that may change while a run goes on.
+#[derive(Args)]
+pub struct TermFlags {
+    /// The most that it may use by borrowing idle memory, such as 12Gi [default: the budget]
+    #[arg(long, value_name = "SIZE", allow_hyphen_values = true)]
+    memory_limit: Option<String>,
+    /// Whether others may use its budget while it does not [default: true with --memory-limit]
+    #[arg(long, value_name = "true|false")]
+    lend: Option<String>,
+    /// How long it may wait for borrowed memory before a call gets out-of-memory [default: 10m]
+    #[arg(long, value_name = "TIME")]
+    max_pause: Option<String>,
+    /// Who computes first, and who keeps borrowed memory longest [default: normal]
+    #[arg(long, value_name = "high|normal|low")]
+    priority: Option<String>,
+    /// Its share of a busy card among runs of its priority [default: the driver's time slices]
+    #[arg(long, value_name = "1..100", allow_negative_numbers = true)]
+    compute_weight: Option<String>,
+}
+
+impl TermFlags {
+    /// Those that were given.
+    pub fn given(&self) -> Vec<(Key, &str)> {
+        let values = [&self.memory_limit, &self.lend, &self.max_pause, &self.priority, &self.compute_weight];
+        Terms::KEYS
+            .into_iter()
+            .zip(values)
+            .filter_map(|(key, value)| Some((key, value.as_deref()?)))
+            .collect()
+    }
 }
 
 fn as_models(flag: &str) -> Result<String, &'static str> {

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use gpuslice_api::Bytes;
+use gpuslice_ledger::read_grant;
 
 use crate::cards;
 use crate::pod::Pod;
@@ -18,7 +19,8 @@ pub fn serve(pod: &Pod) {
             let nvml = nvml.get_or_insert_with(cards::nvml).as_ref().ok()?;
             let memory = nvml.device_by_uuid(card.uuid.to_string()).ok()?.memory_info().ok()?;
             // If the shim is loaded here too, this is the slice and says nothing of the card.
-            (memory.total != card.bytes.get()).then_some(Bytes::new(memory.free))
+            let limit = read_grant(&pod.folder).as_ref().unwrap_or(&pod.grant).bounds(index).limit;
+            (memory.total != limit.get()).then_some(Bytes::new(memory.free))
         });
         if std::mem::replace(&mut last, question) == question {
             nvml = None;

@@ -55,11 +55,11 @@ fn encode(pod: &Pod, engine: &Registry) -> prometheus::Result<String> {
         registry.register(Box::new(counter.clone())).map(|()| counter)
     };
 
-    let Summary { snapshot, cards, counters } = pod.summary();
+    let Summary { snapshot, cards, counters, .. } = pod.summary();
     let uuids: Vec<String> = pod.grant.cards().iter().map(|card| card.uuid.to_string()).collect();
     let budget = gauge("budget_bytes", "The pod's budget on a card.", &["card"])?;
-    for (uuid, bytes) in uuids.iter().zip(pod.budgets()) {
-        budget.with_label_values(&[uuid]).set(bytes.get() as f64);
+    for (uuid, bounds) in uuids.iter().zip(pod.bounds()) {
+        budget.with_label_values(&[uuid]).set(bounds.memory.get() as f64);
     }
     for (name, help, read) in Usage::FIGURES.into_iter().chain([AWAY]) {
         let family = gauge(name, help, &["card"])?;

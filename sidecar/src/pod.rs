@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use gpuslice_api::names::FOLDER_VARIABLE;
-use gpuslice_api::{Bytes, Folder, Grant};
+use gpuslice_api::{Bounds, Folder, Grant};
 use gpuslice_ledger::{Ledger, Snapshot, Summary, read_grant};
 
 #[derive(Clone)]
@@ -31,8 +31,9 @@ impl Pod {
         }
     }
 
-    pub fn budgets(&self) -> Vec<Bytes> {
-        self.grant.cards().iter().map(|card| card.bytes).collect()
+    /// By the card's index.
+    pub fn bounds(&self) -> Vec<Bounds> {
+        (0..self.grant.cards().len()).map(|card| self.grant.bounds(card)).collect()
     }
 
     /// The ledger now, less the dead whose time has come.

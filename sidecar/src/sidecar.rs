@@ -22,7 +22,8 @@ use crate::{engine, gauge, metrics};
 /// Waiters and agents ring the sidecar. These are for what only time changes: idleness, deaths, deadlines.
 const TICK: Duration = Duration::from_millis(50);
 const BUSY_TICK: Duration = Duration::from_millis(10);
-/// While the pod is not busy the grant is read only this often, as that costs more than the rest of a round.
+/// While the pod is not busy the grant is read only this often, or when a new one is announced. Reading it costs
+/// more than the rest of a round.
 const GRANT_TICK: Duration = Duration::from_secs(1);
 
 pub fn serve(arguments: SidecarArguments) -> Result<ExitCode> {
@@ -46,7 +47,7 @@ pub fn serve(arguments: SidecarArguments) -> Result<ExitCode> {
     let services = thread::Builder::new()
         .spawn(move || serve_the_rest(&served, engine, &arguments, signals, &started))?;
     if !is_awaited || has_started.recv().is_ok() {
-        let mut grant_read = Instant::now();
+        let mut grant_read = (Instant::now(), ledger.grant_bell());
         while !services.is_finished() {
             ledger.preside(|| round(&mut pod, pacing, &mut grant_read));
         }
@@ -89,14 +90,15 @@ fn serve_the_rest(
     Ok(())
 }
 
-fn round(pod: &mut Pod, pacing: Pacing, grant_read: &mut Instant) -> Duration {
-    let snapshot = pod.snapshot();
+/// `grant_read` is when the grant was last read, and the count of new grants then.
+fn round(pod: &mut Pod, pacing: Pacing, grant_read: &mut (Instant, u32)) -> Duration {
+    let (snapshot, bell) = (pod.snapshot(), pod.ledger.grant_bell());
     let busy = is_busy(&snapshot);
-    if busy || grant_read.elapsed() >= GRANT_TICK {
+    if busy || bell != grant_read.1 || grant_read.0.elapsed() >= GRANT_TICK {
         pod.follow_grant();
-        *grant_read = Instant::now();
+        *grant_read = (Instant::now(), bell);
     }
-    for action in policy::decide(&snapshot, &pod.budgets(), pacing) {
+    for action in policy::decide(&snapshot, &pod.bounds(), pacing) {
         match action {
             Action::Order { slot, order } => drop(pod.ledger.order(slot, order)),
             Action::Answer { slot, ticket, verdict } => pod.ledger.answer(slot, ticket, verdict),

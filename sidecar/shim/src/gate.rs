@@ -22,6 +22,8 @@ pub enum Reason {
     Reclaim,
     /// A framework is freeing its cache, which waits for every kernel that has been launched.
     Sweep,
+    /// The process must leave the card, once the work that it has queued has ended.
+    Pause,
     /// Memory that the lane's calls need is off the card.
     Residency,
     /// This is the child of a process that was parked, and its copy of the driver would block forever.

@@ -14,7 +14,7 @@ use crate::shim::Environment;
 use crate::status::explain;
 
 pub fn examine(findings: &mut Findings, pod: &Pod, environment: &Environment) -> Result<()> {
-    let (budget, used) = (pod.budgets().first().copied().unwrap_or_default(), pod.snapshot().used(0));
+    let (budget, used) = (pod.grant.bounds(0).limit, pod.snapshot().used(0));
     if !used.is_zero() && used + TRIAL_BUDGET > budget {
         findings.note(format!(
             "the ladder was not tried: with {} of the budget free, a trial's context could push another process out",

@@ -42,7 +42,7 @@ pub fn examine(programs: &[PathBuf]) -> Result<ExitCode> {
 fn inside(findings: &mut Findings, folder: &Folder) -> Result<()> {
     let (pod, environment) = (pod::examine(findings, folder)?, Environment::inherited());
     pod::examine_shim(findings, folder, &environment)?;
-    host::examine(findings, &environment, pod.budgets().into_iter().sum());
+    host::examine(findings, &environment, pod.bounds().iter().map(|bounds| bounds.limit).sum());
     engine::examine_running(findings, &pod, &environment);
     if pod.grant.cards().is_empty() {
         return Ok(());

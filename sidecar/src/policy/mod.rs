@@ -11,7 +11,7 @@ mod tests;
 
 use std::time::Duration;
 
-use gpuslice_api::{Bytes, Reclaim};
+use gpuslice_api::{Bounds, Bytes, Reclaim, Standing};
 use gpuslice_ledger::{Order, Pacing, Process, Snapshot, State, Step, Verdict};
 
 use self::ladder::Demand;
@@ -38,12 +38,22 @@ struct Round<'a> {
     actions: Vec<Action>,
 }
 
-/// What to do now. `budgets` has one entry for each card of the grant.
-pub fn decide(snapshot: &Snapshot, budgets: &[Bytes], pacing: Pacing) -> Vec<Action> {
+/// What to do now. `bounds` has one entry for each card of the grant.
+pub fn decide(snapshot: &Snapshot, bounds: &[Bounds], pacing: Pacing) -> Vec<Action> {
     let mut round = Round { snapshot, now: snapshot.now, pacing, actions: Vec::new() };
     if pacing.reclaim != Reclaim::Off {
-        for (card, budget) in budgets.iter().copied().enumerate() {
-            let demand = round.serve_queue(card, budget);
+        for (card, bounds) in bounds.iter().enumerate() {
+            let borrows = round.wants_on(card).all(|(_, want)| want.borrows);
+            let budget = bounds.reach(snapshot.now, borrows);
+            let mut demand = round.serve_queue(card, budget);
+            match bounds.standing(snapshot.now) {
+                Standing::Served => {}
+                Standing::Queued | Standing::Denied => {
+                    round.make_do(&mut demand, bounds.allowed(snapshot.now))
+                }
+                // The processes see to that themselves, and an order would only get in their way.
+                Standing::Paused => continue,
+            }
             if demand.shortfall.is_zero() {
                 round.work_ahead(card, budget);
             } else {

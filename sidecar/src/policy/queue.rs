@@ -7,13 +7,27 @@ use super::ladder::Demand;
 use super::{Round, SWEEP_REST};
 
 impl<'a> Round<'a> {
+    pub(super) fn wants_on(&self, card: usize) -> impl Iterator<Item = (&'a Process, Want)> + use<'a> {
+        let wants = self.snapshot.processes.iter().filter_map(|process| Some((process, process.want?)));
+        wants.filter(move |(_, want)| want.card == card)
+    }
+
+    /// The arbiter will not give more for now, so the pod's idle memory must make up for what it can.
+    pub(super) fn make_do(&self, demand: &mut Demand<'a>, allowed: Bytes) {
+        let wanted: Bytes = self.wants_on(demand.card).map(|(_, want)| want.bytes).sum();
+        demand.shortfall = self.snapshot.used(demand.card) + wanted - allowed;
+        demand.began = self.wants_on(demand.card).map(|(_, want)| want.since).min().or(demand.began);
+        demand.retrying = self
+            .wants_on(demand.card)
+            .filter_map(|(process, want)| want.retries.then_some(process))
+            .collect();
+    }
+
     /// Goes through the waiters, first come first served, and returns what the served ones lack. One that
     /// can only wait for a busy process is set aside, so that it holds nobody up and nobody is parked in vain.
     pub(super) fn serve_queue(&mut self, card: usize, budget: Bytes) -> Demand<'a> {
         let processes = &self.snapshot.processes;
-        let mut waiters: Vec<(&Process, Want)> =
-            processes.iter().filter_map(|process| Some((process, process.want?))).collect();
-        waiters.retain(|(_, want)| want.card == card);
+        let mut waiters: Vec<(&Process, Want)> = self.wants_on(card).collect();
         waiters.sort_by_key(|(_, want)| want.ticket);
 
         let used = self.snapshot.used(card);

@@ -1,6 +1,6 @@
 //! The policy on worked cases, and its rules on any snapshot.
 
-use gpuslice_api::Settings;
+use gpuslice_api::{Allowance, Settings};
 use gpuslice_ledger::{Arrival, Blocker, Holding, Kind, Note, Pending, Want};
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -9,6 +9,10 @@ use super::*;
 
 const NOW: Duration = Duration::from_secs(1000);
 const BUDGET: u64 = 4096;
+
+fn whole(memory: Bytes) -> [Bounds; 1] {
+    [Bounds { memory, limit: memory, allowance: Allowance::whole(memory) }]
+}
 
 fn ago(millis: u64) -> Duration {
     NOW - Duration::from_millis(millis)
@@ -38,6 +42,7 @@ fn waiting(mut process: Process, ticket: u64, mib: u64) -> Process {
         retries: false,
         patient: true,
         can_park: false,
+        borrows: false,
     });
     process
 }
@@ -71,10 +76,12 @@ fn pacing(reclaim: Reclaim) -> Pacing {
 
 fn describe(snapshot: &Snapshot, reclaim: Reclaim) -> String {
     let words =
-        decide(snapshot, &[Bytes::mib(BUDGET)], pacing(reclaim)).into_iter().map(|action| match action {
-            Action::Order { slot, order } => format!("{} {slot}", order.step.name()),
-            Action::Answer { slot, verdict, .. } => format!("{verdict:?} {slot}").to_lowercase(),
-        });
+        decide(snapshot, &whole(Bytes::mib(BUDGET)), pacing(reclaim)).into_iter().map(
+            |action| match action {
+                Action::Order { slot, order } => format!("{} {slot}", order.step.name()),
+                Action::Answer { slot, verdict, .. } => format!("{verdict:?} {slot}").to_lowercase(),
+            },
+        );
     words.collect::<Vec<_>>().join(", ")
 }
 
@@ -152,7 +159,7 @@ fn of_waiters_whose_contexts_are_in_each_others_way_the_latest_leaves_the_card()
             processes: vec![hungry(0, 0), hungry(1, 20), hungry(2, 600)],
             arrivals: Vec::new(),
         },
-        &[Bytes::mib(BUDGET)],
+        &whole(Bytes::mib(BUDGET)),
         pacing(Reclaim::Processes),
     )[0] else {
         panic!("no answer")
@@ -291,7 +298,7 @@ fn orders(actions: &[Action]) -> Vec<(usize, Step)> {
 
 /// Lets processes obey, with no cache to give, and lets waiters take room or their refusal.
 fn advance(snapshot: &mut Snapshot) {
-    let actions = decide(snapshot, &[Bytes::mib(BUDGET)], pacing(Reclaim::Processes));
+    let actions = decide(snapshot, &whole(Bytes::mib(BUDGET)), pacing(Reclaim::Processes));
     let mut free = Bytes::mib(BUDGET) - snapshot.used(0);
     snapshot.now += Duration::from_millis(50);
     snapshot.processes.retain(|process| process.state.is_some());
@@ -332,7 +339,7 @@ proptest! {
 
     #[test]
     fn orders_are_safe_and_within_the_setting(snapshot in any_snapshot(), reclaim in prop::sample::select(&Reclaim::ALL[..])) {
-        let orders = orders(&decide(&snapshot, &[Bytes::mib(BUDGET)], pacing(reclaim)));
+        let orders = orders(&decide(&snapshot, &whole(Bytes::mib(BUDGET)), pacing(reclaim)));
         for (slot, step) in &orders {
             let process = &snapshot.processes[*slot];
             prop_assert!(process.state.is_some() && process.want.is_none() && process.pending.is_none());
@@ -349,12 +356,12 @@ proptest! {
     fn nobody_is_disturbed_while_everything_fits(snapshot in any_snapshot()) {
         let wanted: Bytes = snapshot.processes.iter().filter_map(|process| Some(process.want?.bytes)).sum();
         let budget = snapshot.used(0) + wanted;
-        prop_assert_eq!(decide(&snapshot, &[budget], pacing(Reclaim::Processes)), []);
+        prop_assert_eq!(decide(&snapshot, &whole(budget), pacing(Reclaim::Processes)), []);
     }
 
     #[test]
     fn a_park_comes_after_every_cheaper_step_and_every_process_that_is_idle_longer(snapshot in any_snapshot()) {
-        let orders = orders(&decide(&snapshot, &[Bytes::mib(BUDGET)], pacing(Reclaim::Processes)));
+        let orders = orders(&decide(&snapshot, &whole(Bytes::mib(BUDGET)), pacing(Reclaim::Processes)));
         for (slot, _) in orders.iter().filter(|(_, step)| *step == Step::Park) {
             let parked = &snapshot.processes[*slot];
             prop_assert_eq!(parked.state, Some(State::Shrunk));

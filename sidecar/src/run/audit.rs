@@ -31,7 +31,7 @@ pub fn watch(mut pod: Pod, command: u32) {
     let mut warned = HashSet::new();
     loop {
         pod.follow_grant();
-        for (card, budget) in pod.budgets().into_iter().enumerate() {
+        for (card, budget) in pod.bounds().into_iter().map(|bounds| bounds.limit).enumerate() {
             let mut unheld = unheld(&nvml, &pod, card, command);
             for (pid, _) in unheld.iter().filter(|(pid, _)| warned.insert(*pid)) {
                 tell(

@@ -54,7 +54,8 @@ pub fn prepare(settings: &Settings, named: &[String]) -> Result<Prepared> {
 
 pub fn run(arguments: &RunArguments) -> Result<ExitCode> {
     let cards = arguments.card.len().max(1).to_string();
-    let settings = arguments.settings.read(&[(Key::Cards, &cards), (Key::Engine, "true")])?;
+    let defaults = [vec![(Key::Cards, &*cards), (Key::Engine, "true")], arguments.terms.given()].concat();
+    let settings = arguments.settings.read(&defaults)?;
     if let Some(folder) = pod::own_folder().filter(|folder| folder.grant_file().exists()) {
         bail!(
             "this process is already under the budget in {}, which a second would lift; run the command directly",

@@ -42,5 +42,8 @@ pub fn note(note: Note) -> &'static str {
         }
         Note::CachesStuck => "did not empty its caches in time; it may be holding the GIL",
         Note::Executor => "is the engine's executor",
+        Note::CannotSwap => {
+            "cannot borrow up to the limit: its container has too little host memory to swap that out; raise the memory limit"
+        }
     }
 }

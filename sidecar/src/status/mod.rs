@@ -135,7 +135,7 @@ impl Report {
 
     /// All but the engine.
     pub fn of_ledger(pod: &Pod) -> Self {
-        let Summary { snapshot, cards, counters } = pod.summary();
+        let Summary { snapshot, cards, counters, .. } = pod.summary();
         let uuids: Vec<CardUuid> = pod.grant.cards().iter().map(|card| card.uuid).collect();
         let cards = pod.grant.cards().iter().zip(cards);
         let steps = Step::ALL.into_iter().zip(counters.reclaimed);

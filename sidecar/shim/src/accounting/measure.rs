@@ -146,7 +146,7 @@ impl Accounting {
                     }
                     _ => {}
                 }
-                account.note_overshoot(before, self.pod.limits.on(card.index));
+                account.note_overshoot(before, self.pod.limits.most(card.index));
             });
         });
         if contexts > 0 {
@@ -154,6 +154,7 @@ impl Accounting {
         }
         if self.pod.ledger.used(card.index) > self.pod.limits.on(card.index) {
             self.pod.ledger.ring_sidecar();
+            self.pod.ring_arbiter(card.index);
         }
     }
 

@@ -1,12 +1,13 @@
 //! What this process is charged: its `books`, its seat in the `pod`'s ledger, and keeping the two the same.
 //!
 //! `room` reserves under the `limit` before the driver is called, `queue` waits when there is none, and
-//! `measure` checks the books against the driver.
+//! `measure` checks the books against the driver. `loan` says what the pod may borrow and must give back.
 
 pub mod books;
 mod cards;
 mod deadline;
 mod limit;
+mod loan;
 mod measure;
 pub mod pod;
 mod queue;
@@ -23,9 +24,10 @@ use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use self::books::{Accounts, Books, CardIndex, Event};
 pub use self::cards::{Card, DEFAULT_STACK};
+pub use self::deadline::Deadline;
 pub use self::measure::Pool;
 use self::pod::Pod;
-pub use self::queue::Asker;
+pub use self::queue::{Asker, Waited};
 pub use self::refusal::BACK_OFF;
 pub use self::room::Reservation;
 use crate::driver::NCCL_IN_USE;

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use gpuslice_api::names::FOLDER_VARIABLE;
 use gpuslice_api::{Bytes, CardUuid, Folder};
-use gpuslice_ledger::{Ledger, LedgerError};
+use gpuslice_ledger::{Ledger, LedgerError, ring_pipe};
 
 use super::books::CardIndex;
 use super::limit::Limits;
@@ -78,11 +78,15 @@ impl Pod {
         self.uuids().position(|granted| granted == uuid)
     }
 
+    pub fn ring_arbiter(&self, card: CardIndex) {
+        ring_pipe(&self.folder.bell(card));
+    }
+
     /// The limit on a card and what is left of it, now.
     pub fn limit_and_free(&self, card: CardIndex) -> (Bytes, Bytes) {
         self.limits.follow_grant();
         self.ledger.reap();
-        let limit = self.limits.on(card);
+        let limit = self.limits.most(card);
         (limit, limit - self.ledger.used(card))
     }
 }

@@ -4,12 +4,13 @@ use std::cell::Cell;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use gpuslice_api::{Bytes, Reclaim};
+use gpuslice_api::{Bytes, Reclaim, Standing};
 use gpuslice_ledger::{Verdict, Want, now};
 
 use super::Accounting;
 use super::cards::Card;
 use super::deadline::Deadline;
+use super::loan::{Bar, Lack};
 use super::room::Reservation;
 use crate::driver::status::{Failure, Result};
 use crate::os::arch::per_thread;
@@ -17,6 +18,10 @@ use crate::os::lock;
 
 /// How often a waiter looks, though nobody rang: the dead do not.
 const POLL: Duration = Duration::from_millis(10);
+/// How long the arbiter gets to lend memory that is free.
+const BRIEFLY: Duration = Duration::from_millis(5);
+/// How often a waiter rings the arbiter, which may have been started again.
+const RING_EVERY: Duration = Duration::from_millis(250);
 /// How long a thread gives way to another of its own process that is waiting.
 const COURTESY: Duration = Duration::from_millis(100);
 /// What a thread asks for this soon after an early refusal is part of its retry.
@@ -45,6 +50,10 @@ pub struct Asker {
     pub backs_off: bool,
     /// It can leave the card while it waits.
     pub can_park: bool,
+    /// It can be paused while it waits.
+    pub can_pause: bool,
+    /// It asks for what the process already had, and cannot go on without.
+    pub is_wake: bool,
 }
 
 impl Asker {
@@ -55,31 +64,59 @@ impl Asker {
     }
 }
 
-enum Answer<'a> {
+/// How a wait that was not refused has ended.
+pub enum Waited<'a> {
     Room(Reservation<'a>),
-    Refusal,
+    /// The process is in the way of another of its pod. It must leave the card, and ask again.
     Park,
+    /// The same, as its pod owes memory. The size is what the process was waiting to have.
+    Pause(Bytes),
+}
+
+/// `None` is a refusal.
+type Answer<'a> = Option<Waited<'a>>;
+
+/// One wait.
+#[derive(Clone, Copy)]
+struct Wait<'a> {
+    card: &'a Card,
+    want: Want,
+    asker: Asker,
+    /// What it lacked when it last lacked only the arbiter's word.
+    lack: Option<Lack>,
+    last_served: u64,
+    next_ring: Duration,
 }
 
 impl Accounting {
-    /// Reserves room, waiting if the ladder may yet make some.
+    /// Reserves room, waiting if the ladder or the arbiter may yet make some.
     #[inline]
     pub fn reserve<'a>(&'a self, card: &'a Card, bytes: Bytes) -> Result<Reservation<'a>> {
-        self.reserve_unless_in_the_way(card, bytes, false)?.ok_or(Failure::OUT_OF_MEMORY)
+        if let Some(room) = self.try_reserve(card, bytes) {
+            return Ok(room);
+        }
+        match self.reserve_as(card, bytes, Asker::default(), &mut self.deadline())? {
+            Waited::Room(room) => Ok(room),
+            Waited::Park | Waited::Pause(_) => Err(Failure::OUT_OF_MEMORY),
+        }
     }
 
-    /// The same. If it `can_park`, `None` means that it must leave the card and ask again.
-    #[inline]
-    pub fn reserve_unless_in_the_way<'a>(
+    /// The same for an `asker` that may be able to leave the card. It keeps its `deadline` when it asks again.
+    #[cold]
+    pub fn reserve_as<'a>(
         &'a self,
         card: &'a Card,
         bytes: Bytes,
-        can_park: bool,
-    ) -> Result<Option<Reservation<'a>>> {
-        let wait = || self.wait_for_room(card, bytes, Asker { can_park, ..Asker::default() });
-        self.try_reserve(card, bytes)
-            .or_else(|| self.try_afresh(card, bytes))
-            .map_or_else(wait, |room| Ok(Some(room)))
+        asker: Asker,
+        deadline: &mut Deadline,
+    ) -> Result<Waited<'a>> {
+        let at_once = self.try_reserve(card, bytes).or_else(|| self.try_afresh(card, bytes));
+        at_once
+            .map_or_else(|| self.wait_for_room(card, bytes, asker, deadline), |room| Ok(Waited::Room(room)))
+    }
+
+    pub fn deadline(&self) -> Deadline {
+        Deadline::new(self.pod.ledger.pacing(), now())
     }
 
     /// Brings the limit and the charges up to date, and tries again.
@@ -93,40 +130,67 @@ impl Accounting {
         self.try_reserve(card, bytes)
     }
 
-    /// Gives `None` if the process must leave the card and ask again.
+    /// Asks the arbiter for memory that nobody is using, which is quicker than emptying a cache.
+    #[cold]
+    pub fn try_to_borrow<'a>(&'a self, card: &'a Card, bytes: Bytes) -> Option<Reservation<'a>> {
+        let (bounds, ledger, since) = (self.pod.limits.bounds(card.index), self.pod.ledger, now());
+        let needed = ledger.used(card.index) + bytes;
+        let is_worth_asking = needed > bounds.allowance.bytes
+            && needed <= bounds.limit
+            && bounds.standing(since) == Standing::Served;
+        let borrows = is_worth_asking && self.bar_to_borrowing(card.index, bytes).is_none();
+        let want = Want { card: card.index, bytes, since, patient: true, borrows, ..Want::default() };
+        self.lack(&want).filter(|_| is_worth_asking)?;
+        let _turn = self.queue.turn.try_lock().ok()?;
+        let ticket = self.seat.begin_want(want);
+        self.pod.ring_arbiter(card.index);
+        self.seat.await_want(ticket, BRIEFLY, |_| {
+            self.pod.limits.catch_up(ledger.grant_bell());
+            let room = self.take_room(card, bytes, ledger.wanted_before(card.index, Some(ticket)));
+            (room.is_some() || now() >= since + BRIEFLY).then_some(room)
+        })
+    }
+
     #[cold]
     pub fn wait_for_room<'a>(
         &'a self,
         card: &'a Card,
         bytes: Bytes,
         asker: Asker,
-    ) -> Result<Option<Reservation<'a>>> {
+        deadline: &mut Deadline,
+    ) -> Result<Waited<'a>> {
         if let Some(reservation) = self.try_reserve(card, bytes) {
-            return Ok(Some(reservation));
+            return Ok(Waited::Room(reservation));
         }
         let (ledger, since) = (self.pod.ledger, now());
-        let (pacing, Asker { refuse_early, can_park, .. }) = (ledger.pacing(), asker);
-        let patient =
-            lock(&self.queue.ran_out).is_none_or(|then| since.saturating_sub(then) > pacing.max_wait);
-        let want =
-            Want { ticket: 0, card: card.index, bytes, since, retries: refuse_early, patient, can_park };
-        let mut deadline = Deadline::new(pacing, since);
-        let possible = self.books().charge(card.index) + bytes <= self.pod.limits.on(card.index);
-        match if possible { self.queue_for(card, want, &mut deadline) } else { Answer::Refusal } {
-            Answer::Park => return Ok(None),
-            Answer::Room(reservation) => {
+        let Asker { refuse_early, can_park, .. } = asker;
+        let patient = lock(&self.queue.ran_out)
+            .is_none_or(|then| since.saturating_sub(then) > ledger.pacing().max_wait);
+        let is_asked = self.pod.limits.could_borrow() && !asker.is_wake;
+        let bar = is_asked.then(|| self.bar_to_borrowing(card.index, bytes)).flatten();
+        let (retries, borrows) = (refuse_early, bar.is_none());
+        let want = Want { ticket: 0, card: card.index, bytes, since, retries, patient, can_park, borrows };
+        let mut wait =
+            Wait { card, want, asker, lack: None, last_served: ledger.last_served(), next_ring: since };
+        match self.queue_for(&mut wait, deadline) {
+            Some(Waited::Room(reservation)) => {
                 ledger.count_wait_granted(now().saturating_sub(since));
+                if wait.lack == Some(Lack::Lent) {
+                    ledger.count_return(deadline.for_arbiter());
+                }
                 self.books().accounts.on(card.index, |account| account.reports.note_wait(bytes));
                 if asker.retries && !refuse_early {
                     // One tensor can take many calls, and each must be treated as part of the retry.
                     retrying().set((Bytes::ZERO, now() + RETRY_WINDOW));
                 }
-                return Ok(Some(reservation));
+                return Ok(Waited::Room(reservation));
             }
-            Answer::Refusal if refuse_early => retrying().set((bytes, now() + RETRY_WINDOW)),
-            Answer::Refusal => {
+            Some(leave) => return Ok(leave),
+            None if refuse_early => retrying().set((bytes, now() + RETRY_WINDOW)),
+            None => {
                 retrying().take();
-                self.refuse(card, bytes, asker.backs_off);
+                let cause = bar.map(Bar::cause).or(self.lack(&want).map(Lack::cause));
+                self.refuse(card, bytes, asker.backs_off, cause);
             }
         }
         if deadline.has_passed() {
@@ -135,39 +199,78 @@ impl Accounting {
         Err(Failure::OUT_OF_MEMORY)
     }
 
-    fn queue_for<'a>(&'a self, card: &'a Card, want: Want, deadline: &mut Deadline) -> Answer<'a> {
-        let (ledger, mut last_served) = (self.pod.ledger, self.pod.ledger.last_served());
+    /// Advances the deadline. Returns the answer if the process must now leave the card for another pod's sake.
+    fn look<'a>(&self, wait: &mut Wait, deadline: &mut Deadline, ticket: u64) -> Answer<'a> {
+        let (ledger, Wait { want, asker, .. }) = (self.pod.ledger, *wait);
+        self.pod.limits.catch_up(ledger.grant_bell());
+        let held = self.books().charge(want.card);
+        let size = held + want.bytes;
+        // A process whose limit was lowered under it is kept whole, in case that is undone.
+        let is_shut_out =
+            asker.is_wake && size > self.pod.limits.most(want.card) && self.pod.limits.could_borrow();
+        let is_in_the_way = !held.is_zero() && !self.owed_while_waiting(want.card, size).is_zero();
         // Progress is an earlier want being served, or memory being on its way.
-        let mut look = |deadline: &mut Deadline, ticket: u64| {
-            let served = ledger.last_served();
-            let moved = std::mem::replace(&mut last_served, served) != served && served < ticket;
-            deadline.advance(now(), moved || self.seat.another_is_moving());
-        };
+        let served = ledger.last_served();
+        let moved = std::mem::replace(&mut wait.last_served, served) != served && served < ticket;
+        match self.lack(&want).or(is_shut_out.then_some(Lack::Borrowed)) {
+            None => deadline.advance(now(), moved || self.seat.another_is_moving()),
+            Some(lack) => {
+                let patience = self.patience_for(
+                    lack,
+                    &Want { patient: want.patient && !asker.backs_off, ..want },
+                    asker.is_wake,
+                );
+                let step =
+                    deadline.await_arbiter(now(), patience, is_in_the_way && !self.owed(want.card).is_zero());
+                if lack == Lack::Borrowed && ticket != u64::MAX {
+                    ledger.count_pause(step);
+                }
+                wait.lack = Some(lack);
+            }
+        }
+        if now() >= wait.next_ring {
+            wait.next_ring = now() + RING_EVERY;
+            self.pod.ring_arbiter(want.card);
+        }
+        let is_due = asker.can_pause && now() >= want.since + POLL && !deadline.has_passed();
+        (is_in_the_way && is_due).then_some(Waited::Pause(size))
+    }
+
+    fn queue_for<'a>(&'a self, wait: &mut Wait<'a>, deadline: &mut Deadline) -> Answer<'a> {
+        let (ledger, Wait { card, want, asker, .. }) = (self.pod.ledger, *wait);
+        while self.books().charge(card.index) + want.bytes > self.pod.limits.most(card.index) {
+            if !(asker.is_wake && self.pod.limits.could_borrow()) || deadline.has_passed() {
+                return None;
+            }
+            if let Some(leave) = self.look(wait, deadline, 0) {
+                return Some(leave);
+            }
+            std::thread::sleep(POLL);
+        }
         let _turn = loop {
             if let Ok(turn) = self.queue.turn.try_lock() {
                 break turn;
             }
             let is_courteous = now() < want.since + COURTESY;
             let spare = if is_courteous { ledger.wanted_before(card.index, None) } else { Bytes::ZERO };
-            look(deadline, u64::MAX);
+            let leave = self.look(wait, deadline, u64::MAX);
             match self.take_room(card, want.bytes, spare) {
-                Some(reservation) => return Answer::Room(reservation),
-                None if deadline.has_passed() => return Answer::Refusal,
+                Some(reservation) => return Some(Waited::Room(reservation)),
+                None if deadline.has_passed() || leave.is_some() => return leave,
                 None => std::thread::sleep(Duration::from_millis(1)),
             }
         };
         loop {
             let ticket = self.seat.begin_want(want);
+            wait.next_ring = now();
             let answer = self.seat.await_want(ticket, POLL, |verdict| {
-                look(deadline, ticket);
-                self.attempt(card, Want { ticket, ..want }, verdict, deadline)
+                let leave = self.look(wait, deadline, ticket);
+                self.attempt(card, Want { ticket, ..want }, verdict, deadline).or(leave.map(Some))
             });
-            // A refusal of just now may have taken the rest of a job that was stopped to be stopped still.
-            if !matches!(answer, Answer::Refusal)
-                || want.retries
-                || deadline.has_passed()
-                || !deadline.is_recovering()
-            {
+            // A refusal of just now may have taken the rest of a job that was stopped to be stopped still. One from
+            // the sidecar says nothing of what the arbiter may yet give.
+            let goes_on = deadline.is_recovering() || self.lack(&want).is_some();
+            if answer.is_some() || want.retries || deadline.has_passed() || !goes_on {
                 return answer;
             }
             std::thread::sleep(POLL);
@@ -182,19 +285,31 @@ impl Accounting {
         verdict: Option<Verdict>,
         deadline: &Deadline,
     ) -> Option<Answer<'a>> {
-        let ledger = self.pod.ledger;
+        let (ledger, bounds) = (self.pod.ledger, self.pod.limits.bounds(card.index));
         let dying = ledger.reap();
         let ladder = ledger.pacing().reclaim != Reclaim::Off && ledger.sidecar_is_expected();
-        let fits_alone = ledger.used(card.index) + want.bytes <= self.pod.limits.on(card.index);
+        let fits_alone = ledger.used(card.index) + want.bytes <= bounds.reach(now(), want.borrows);
         let over =
             verdict == Some(Verdict::Refuse) || deadline.has_passed() || !(ladder || dying || fits_alone);
-        // Nobody is refused while there is room, even if it is being saved up for an earlier want.
-        let in_turn = !over && matches!(verdict, None | Some(Verdict::Park));
+        // Nobody is refused while there is room, even if it is being saved up for an earlier want. None is saved
+        // for one that is waiting for a turn.
+        let in_turn = !over
+            && matches!(verdict, None | Some(Verdict::Park))
+            && bounds.standing(now()) == Standing::Served;
         let spare = if in_turn { ledger.wanted_before(card.index, Some(want.ticket)) } else { Bytes::ZERO };
-        if let Some(reservation) = self.take_room(card, want.bytes, spare) {
+        let returned =
+            || bounds.is_returned(now()) && fits_alone && self.is_really_free(card.index, want.bytes);
+        let room = self.take_room(card, want.bytes, spare);
+        if let Some(reservation) = room
+            .or_else(|| returned().then(|| self.take_room_under(card, want.bytes, bounds.memory - spare))?)
+        {
             self.seat.note_served(want.ticket);
-            return Some(Answer::Room(reservation));
+            return Some(Some(Waited::Room(reservation)));
         }
-        if over { Some(Answer::Refusal) } else { (verdict == Some(Verdict::Park)).then_some(Answer::Park) }
+        if over {
+            Some(None)
+        } else {
+            (verdict == Some(Verdict::Park) && want.can_park).then_some(Some(Waited::Park))
+        }
     }
 }

@@ -32,6 +32,8 @@ struct Refusal {
     card: CardIndex,
     device: Device,
     bytes: Bytes,
+    /// What kept it from borrowing, or from having what the pod had lent.
+    cause: Option<&'static str>,
     /// When it came, and the process's charge then.
     at: Duration,
     charge: Bytes,
@@ -45,9 +47,9 @@ impl Refusals {
 }
 
 impl Accounting {
-    pub(super) fn refuse(&self, card: &Card, bytes: Bytes, backs_off: bool) {
+    pub(super) fn refuse(&self, card: &Card, bytes: Bytes, backs_off: bool, cause: Option<&'static str>) {
         let charge = self.books().charge(card.index);
-        let refusal = Refusal { card: card.index, device: card.device, bytes, at: now(), charge };
+        let refusal = Refusal { card: card.index, device: card.device, bytes, cause, at: now(), charge };
         if backs_off { *lock(&self.refusals.doubtful) = Some(refusal) } else { self.report(refusal) }
     }
 
@@ -59,7 +61,8 @@ impl Accounting {
         }
     }
 
-    fn report(&self, Refusal { card, device, bytes, .. }: Refusal) {
+    fn report(&self, Refusal { card, device, bytes, cause, .. }: Refusal) {
+        self.pod.ledger.record_refused(bytes);
         self.pod.ledger.count_refusal();
         {
             let mut told = lock(&self.refusals.told);
@@ -91,9 +94,14 @@ impl Accounting {
                 rest.iter().map(|holder| holder.on(card).total).sum::<Bytes>()
             );
         }
-        let budget = self.pod.limits.on(card);
+        let bounds = self.pod.limits.bounds(card);
+        let (name, most) = match cause {
+            None if bounds.limit > bounds.memory => ("limit", bounds.limit),
+            _ => ("budget", bounds.memory),
+        };
+        text.extend(cause.into_iter().flat_map(|cause| ["; ", cause]));
         os::say(format_args!(
-            "out of memory: {bytes} more does not fit the budget of {budget} on device {}{text}",
+            "out of memory: {bytes} more does not fit the {name} of {most} on device {}{text}",
             device.0
         ));
     }

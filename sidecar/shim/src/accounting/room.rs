@@ -3,7 +3,7 @@
 use std::mem::ManuallyDrop;
 
 use gpuslice_api::Bytes;
-use gpuslice_ledger::Kind;
+use gpuslice_ledger::{Kind, now};
 
 use super::Accounting;
 use super::books::Books;
@@ -76,6 +76,17 @@ impl Accounting {
     /// Reserves room if that leaves `spare` for others.
     #[inline]
     pub fn take_room<'a>(&'a self, card: &'a Card, bytes: Bytes, spare: Bytes) -> Option<Reservation<'a>> {
+        self.take_room_under(card, bytes, self.pod.limits.on(card.index) - spare)
+    }
+
+    /// Reserves room if the pod's charges then stay within `limit`.
+    #[inline]
+    pub(super) fn take_room_under<'a>(
+        &'a self,
+        card: &'a Card,
+        bytes: Bytes,
+        limit: Bytes,
+    ) -> Option<Reservation<'a>> {
         let reservation = || Reservation { accounting: self, card, bytes };
         if bytes.is_zero() {
             return Some(reservation());
@@ -92,7 +103,6 @@ impl Accounting {
             self.measure(card);
             books = self.books();
         }
-        let limit = self.pod.limits.on(card.index) - spare;
         let total = books.charge(card.index) + bytes;
         let reserved = books.accounts.on(card.index, |account| {
             let fits = self.seat.try_charge(card.index, total, limit);
@@ -102,6 +112,16 @@ impl Accounting {
             }
             fits
         });
-        reserved.then(reservation)
+        drop(books);
+        // The arbiter lowers an allowance and then reads the charges, so a charge is written before this look.
+        let (limits, reservation) = (&self.pod.limits, reserved.then(reservation)?);
+        let holds = limits.has_heard(self.pod.ledger.grant_bell()) && limits.on(card.index) >= limit;
+        (holds || self.still_fits(card)).then_some(reservation)
+    }
+
+    #[cold]
+    fn still_fits(&self, card: &Card) -> bool {
+        self.pod.limits.catch_up(self.pod.ledger.grant_bell());
+        self.pod.ledger.used(card.index) <= self.pod.limits.bounds(card.index).allowed(now())
     }
 }

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use gpuslice_api::{Bytes, Reclaim};
-use gpuslice_ledger::{Blocker, Step, now};
+use gpuslice_ledger::{Blocker, Note, Step, now};
 
 use crate::accounting::{self, Accounting, pod};
 use crate::gate;
@@ -108,6 +108,10 @@ impl Watch {
         {
             accounting.seat.set_blocker(Blocker::HostMemory, false);
         }
+        let (bounds, away) = (accounting.pod.limits.bounds(0), accounting.books().holding(0).away);
+        accounting
+            .seat
+            .set_note(Note::CannotSwap, !cgroup::has_room_for(bounds.limit - bounds.memory - away));
         let near = accounting.pod.ledger.pacing().reclaim != Reclaim::Off
             && trim_if_near(accounting.pod, &limits, Bytes::ZERO);
         let free_to_sweep = !sweep::is_running() && accounting.seat.pending().is_none();

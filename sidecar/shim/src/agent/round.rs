@@ -13,11 +13,11 @@ use crate::backing::imports;
 use crate::driver::{UNGATED, cuda};
 use crate::gate;
 use crate::os::{self, duty};
-use crate::residency::{park, shrink, swap, sweep};
+use crate::residency::{park, pause, shrink, swap, sweep};
 
 /// How often it looks for activity, the dead and a new grant.
 const TICK: Duration = Duration::from_millis(50);
-/// How often it looks while a dead process's charge is about to come back.
+/// How often it looks while a dead process's charge is about to come back, or the pod owes memory.
 const EAGER_TICK: Duration = Duration::from_millis(10);
 /// How often a process with nothing on a card looks.
 const SLOW_TICK: Duration = Duration::from_millis(250);
@@ -65,6 +65,7 @@ impl Agent {
     fn round(&mut self) -> Duration {
         let accounting = self.accounting;
         accounting.meter.start_if_wanted();
+        accounting.pod.limits.catch_up(accounting.pod.ledger.grant_bell());
         accounting.pod.limits.follow_grant();
         accounting.confirm_refusal(BACK_OFF);
         self.note_activity();
@@ -74,7 +75,8 @@ impl Agent {
         self.take_reading();
         self.host.look(accounting);
         self.follow_orders();
-        match (accounting.pod.ledger.reap(), accounting.charged().is_zero()) {
+        let owes = pause::if_owed(accounting);
+        match (accounting.pod.ledger.reap() || owes, accounting.charged().is_zero()) {
             (true, _) => EAGER_TICK,
             (false, true) if now() > self.last_active + SLOW_TICK => SLOW_TICK,
             (false, _) => TICK,
@@ -160,7 +162,8 @@ impl Agent {
                 all.filter(|outcome| *outcome != Outcome::Busy).or_else(|| Some(shrink::strays(accounting)))
             }
             Step::Swap => {
-                Some(if is_idle { swap::if_idle(accounting, still_idle, urgent) } else { Outcome::Busy })
+                let wanted = || swap::ordered(accounting, urgent);
+                Some(if is_idle { swap::if_idle(accounting, still_idle, &wanted) } else { Outcome::Busy })
             }
             Step::Park => Some(if is_idle { park::if_idle(accounting, still_idle) } else { Outcome::Busy }),
         };

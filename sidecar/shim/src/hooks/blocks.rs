@@ -30,6 +30,9 @@ fn take(
 ) -> Result {
     let accounting = taking()?;
     let (card, context) = accounting.cards.here()?;
+    if kind == Kind::Managed {
+        accounting.admit_managed(card, expected)?;
+    }
     let reservation = residency::reserve(accounting, card, expected.round_up(PAGE), true)?;
     call.forward()?;
     if let Some(address) = out.read().filter(|address| *address != 0) {

@@ -31,6 +31,7 @@ pub fn allocate(
     let charged = || accounting.books().managed_pools.get(&pool)?.get(&card.index).copied();
     let at_most = || reserved().map(|reserved| (reserved + bytes.round_up(POOL_CHUNK)).round_up(STEP));
     let growth = || at_most().map(|at_most| at_most - charged().unwrap_or_default());
+    accounting.admit_managed(card, growth()?)?;
     let mut reservation = accounting.try_reserve(card, growth()?);
     if reservation.is_none() {
         // The pool would use again what has been freed, and only a trim shows how much that is.

@@ -88,7 +88,7 @@ pub fn try_after_trim<'a>(
     stream: Stream,
 ) -> Option<Reservation<'a>> {
     let mut reservation = accounting.try_reserve(card, bytes);
-    if reservation.is_none() && bytes <= accounting.pod.limits.on(card.index) {
+    if reservation.is_none() && bytes <= accounting.pod.limits.most(card.index) {
         let _relaxed = Relaxed::new();
         os::within(accounting.pod.ledger.pacing().max_wait, || {
             let busy = stream.is_busy();

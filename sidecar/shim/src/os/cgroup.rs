@@ -52,8 +52,15 @@ pub fn limits() -> Vec<Limit> {
     lineage.iter().flat_map(Lineage::limits).collect()
 }
 
+/// Whether `bytes` more would stay below the brink of every limit, and fit the machine.
+pub fn has_room_for(bytes: Bytes) -> bool {
+    bytes.is_zero()
+        || (limits().iter().all(|limit| !limit.is_past(BRINK, bytes))
+            && machine_available().is_none_or(|available| bytes < available))
+}
+
 /// What the machine could give without swapping.
-pub fn machine_available() -> Option<Bytes> {
+fn machine_available() -> Option<Bytes> {
     field(&fs::read_to_string("/proc/meminfo").ok()?, "MemAvailable:").map(|kib| Bytes::new(1024).times(kib))
 }
 

@@ -18,6 +18,10 @@ pub fn unless_exiting<T>(work: impl FnOnce() -> T) -> Option<T> {
     result
 }
 
+pub fn is_exiting() -> bool {
+    EXITING.load(SeqCst)
+}
+
 /// Has `exit` take our threads out of the driver before the driver's own clean-up. Handlers run last
 /// first, so this is called after starting each of the driver's libraries.
 pub fn stand_down_at_exit() {

@@ -1,4 +1,4 @@
-//! Holding launches back while a framework frees its cache.
+//! Holding calls back until queued work has ended: while a framework frees its cache, and before a pause.
 //!
 //! Freeing waits for the card, with the allocator's lock held. If a kernel is waiting for a later launch,
 //! that never ends. So the cache is emptied only once all queued work has finished, and before more begins.
@@ -16,6 +16,7 @@ use crate::os::{self, duty};
 const FREEING_TIME: Duration = Duration::from_millis(500);
 
 static HOLD: Rest = Rest::new();
+static PAUSE: Rest = Rest::new();
 
 /// Runs `work` with launches held, if queued work ends within `patience`.
 pub fn once_drained<T>(accounting: &Accounting, patience: Duration, work: impl FnOnce() -> T) -> Option<T> {
@@ -29,16 +30,27 @@ pub fn once_drained<T>(accounting: &Accounting, patience: Duration, work: impl F
     result
 }
 
+/// Runs `work` with all of the program's use of the card held, for `patience` at most.
+pub fn for_a_pause<T>(patience: Duration, work: impl FnOnce() -> T) -> T {
+    PAUSE.begin(patience);
+    gate::close(Reason::Pause, Lane::ACTIVE);
+    let result = work();
+    gate::open(Reason::Pause);
+    result
+}
+
 /// Whether the calling thread must wait before it goes into `lane`.
 pub fn applies_to(lane: Lane) -> bool {
-    lane.is_closed_for(Reason::Sweep) && !gate::on_our_thread()
+    (lane.is_closed_for(Reason::Sweep) || lane.is_closed_for(Reason::Pause)) && !gate::on_our_thread()
 }
 
 /// Waits for the hold to end, and ends it at its deadline.
 pub fn sit_out(lane: Lane) {
     while applies_to(lane) {
-        if HOLD.is_over() {
-            return gate::open(Reason::Sweep);
+        for (reason, deadline) in [(Reason::Sweep, &HOLD), (Reason::Pause, &PAUSE)] {
+            if lane.is_closed_for(reason) && deadline.is_over() {
+                gate::open(reason);
+            }
         }
         std::thread::sleep(Duration::from_micros(200));
     }

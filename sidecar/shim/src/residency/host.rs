@@ -3,7 +3,7 @@
 use gpuslice_api::Bytes;
 use gpuslice_ledger::{Blocker, Seat};
 
-use crate::os::cgroup::{self, BRINK, Limit};
+use crate::os::cgroup::{self, Limit};
 
 /// Host memory that the pod's other processes will leave for this one, until it is dropped.
 pub struct HostRoom(Seat);
@@ -16,10 +16,9 @@ impl Drop for HostRoom {
 
 /// Reserves `bytes` under the container's limit, and on the machine.
 pub fn reserve(seat: Seat, bytes: Bytes) -> Option<HostRoom> {
-    let (limits, room) = (cgroup::limits(), HostRoom(seat));
-    let reserved = seat.reserve_host(limits.first().map_or(0, Limit::id), bytes);
-    let fits = limits.iter().all(|limit| !limit.is_past(BRINK, reserved));
-    (fits && cgroup::machine_available().is_none_or(|available| reserved < available)).then_some(room)
+    let room = HostRoom(seat);
+    cgroup::has_room_for(seat.reserve_host(cgroup::limits().first().map_or(0, Limit::id), bytes))
+        .then_some(room)
 }
 
 /// Memory that a network card may be using must stay where it is.

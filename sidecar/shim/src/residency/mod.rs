@@ -8,6 +8,7 @@ mod hold;
 pub mod host;
 mod own_room;
 pub mod park;
+pub mod pause;
 mod python;
 mod quiet;
 pub mod shrink;
@@ -20,6 +21,7 @@ pub use self::own_room::reserve;
 pub use self::wake::enter;
 
 pub fn after_fork() {
+    pause::after_fork();
     quiet::after_fork();
     sweep::after_fork();
 }

@@ -6,8 +6,8 @@ use std::time::Duration;
 use gpuslice_api::{Bytes, Reclaim};
 use gpuslice_ledger::{Outcome, Step};
 
-use super::{park, quiet, sweep, wake};
-use crate::accounting::{Accounting, Asker, Card, Reservation};
+use super::{park, pause, quiet, sweep, wake};
+use crate::accounting::{Accounting, Asker, Card, Reservation, Waited};
 use crate::backing::plain;
 use crate::driver::status::Result;
 use crate::os::caller::Caller;
@@ -36,7 +36,9 @@ fn make_room<'a>(
     retried: bool,
 ) -> Result<Reservation<'a>> {
     plain::settle(accounting, false);
-    if let Some(reservation) = accounting.try_afresh(card, bytes) {
+    if let Some(reservation) =
+        accounting.try_afresh(card, bytes).or_else(|| accounting.try_to_borrow(card, bytes))
+    {
         return Ok(reservation);
     }
     let caller = Caller::of_this_call();
@@ -47,7 +49,7 @@ fn make_room<'a>(
         && !accounting.books().has_captured
         && accounting.pod.ledger.pacing().reclaim >= Reclaim::Caches;
     // PyTorch's allocator has its lock held, so only a refusal can make it empty its cache.
-    if may_have_cache && caller != Caller::PyTorch && bytes <= accounting.pod.limits.on(card.index) {
+    if may_have_cache && caller != Caller::PyTorch && bytes <= accounting.pod.limits.most(card.index) {
         sweep::empty_own_caches(accounting);
     }
     let retries = retried && caller == Caller::PyTorch;
@@ -59,16 +61,35 @@ fn make_room<'a>(
             && sweep::pytorch_would_retry(accounting),
         backs_off: caller == Caller::BacksOff,
         can_park: is_programs,
+        can_pause: is_programs,
+        is_wake: false,
     };
-    accounting.wait_for_room(card, bytes, asker)?.map_or_else(|| step_aside(accounting, card, bytes), Ok)
+    let mut deadline = accounting.deadline();
+    let mut waited = accounting.wait_for_room(card, bytes, asker, &mut deadline)?;
+    loop {
+        waited = match waited {
+            Waited::Room(room) => return Ok(room),
+            leave => step_aside(accounting, leave, || {
+                wake::bring_back_with(accounting, card, bytes, &mut deadline)
+            })?,
+        };
+    }
 }
 
-/// Parks the process, and waits for room for its return and for `bytes` together.
-fn step_aside<'a>(accounting: &'a Accounting, card: &'a Card, bytes: Bytes) -> Result<Reservation<'a>> {
+/// Takes the process off the card as it was told to, and then waits for room for its return and for more together.
+fn step_aside<'a>(
+    accounting: &'a Accounting,
+    leave: Waited,
+    come_back: impl FnOnce() -> Result<Waited<'a>>,
+) -> Result<Waited<'a>> {
     let (absence, before) = (gate::step_out(), accounting.charged());
-    os::within(STILLNESS, || park::if_idle(accounting, || true) != Outcome::Busy);
-    accounting.pod.ledger.count_reclaim(Step::Park, before - accounting.charged());
+    if let Waited::Pause(size) = leave {
+        pause::while_waiting(accounting, size);
+    } else {
+        os::within(STILLNESS, || park::if_idle(accounting, || true) != Outcome::Busy);
+        accounting.pod.ledger.count_reclaim(Step::Park, before - accounting.charged());
+    }
     let _keeper = quiet::keep();
     drop(absence);
-    gate::as_keeper(|| wake::bring_back_with(accounting, card, bytes))
+    gate::as_keeper(come_back)
 }

@@ -19,8 +19,12 @@ const CARD: CardIndex = 0;
 /// A waiter gets the room in steps of at most this.
 const BATCH: Bytes = Bytes::mib(1024);
 
-/// It moves only as much as the waiters are short, unless it is told to move `all`.
-pub fn if_idle(accounting: &Accounting, still_idle: impl Fn() -> bool, all: bool) -> Outcome {
+/// It goes on for as long as more is `wanted`.
+pub fn if_idle(
+    accounting: &Accounting,
+    still_idle: impl Fn() -> bool,
+    wanted: &dyn Fn() -> Bytes,
+) -> Outcome {
     if backing::movable().is_zero() {
         return Outcome::Done;
     }
@@ -29,13 +33,13 @@ pub fn if_idle(accounting: &Accounting, still_idle: impl Fn() -> bool, all: bool
         if Step::Swap.rule().is_blocked(accounting.seat.blockers()) {
             return Outcome::Blocked;
         }
-        go_out(accounting, || if all { BATCH } else { shortfall(accounting) })
+        go_out(accounting, wanted)
     })
 }
 
-fn shortfall(accounting: &Accounting) -> Bytes {
-    let ledger = accounting.pod.ledger;
-    ledger.used(CARD) + ledger.wanted_before(CARD, None) - accounting.pod.limits.on(CARD)
+/// What an order takes: only as much as the pod is short, unless it is for `all`.
+pub fn ordered(accounting: &Accounting, all: bool) -> Bytes {
+    if all { BATCH } else { accounting.shortfall(CARD) }
 }
 
 fn context(accounting: &Accounting) -> Option<Context> {

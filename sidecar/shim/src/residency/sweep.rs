@@ -100,6 +100,13 @@ fn free_caches(
 /// Empties the frameworks' caches for an allocation of the calling thread's. That thread may hold the
 /// application's locks, so its callbacks are left out.
 pub(super) fn empty_own_caches(accounting: &'static Accounting) {
+    if python::another_thread_can_run() {
+        empty_within(accounting, accounting.pod.ledger.pacing().step_timeout);
+    }
+}
+
+/// The same from any thread, which waits for `patience` at most.
+pub(super) fn empty_within(accounting: &'static Accounting, patience: Duration) {
     let job = |accounting: &Accounting| {
         let before = accounting.charged();
         let outcome = free_by(accounting, |python, devices| {
@@ -108,8 +115,8 @@ pub(super) fn empty_own_caches(accounting: &'static Accounting) {
         accounting.pod.ledger.count_reclaim(Step::Caches, before - accounting.charged());
         outcome
     };
-    if python::another_thread_can_run() && begin(accounting, job) {
-        os::within(accounting.pod.ledger.pacing().step_timeout, || !is_running());
+    if begin(accounting, job) {
+        os::within(patience, || !is_running());
     }
 }
 

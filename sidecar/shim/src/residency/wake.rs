@@ -3,9 +3,9 @@
 use gpuslice_api::Bytes;
 use gpuslice_ledger::{Step, now};
 
-use super::{hold, park, quiet, shrink, swap};
+use super::{hold, park, pause, quiet, shrink, swap};
 use crate::accounting::books::Place;
-use crate::accounting::{self, Accounting, Card, Reservation};
+use crate::accounting::{self, Accounting, Asker, Card, Deadline, Reservation, Waited};
 use crate::driver::status::{Failure, Result};
 use crate::driver::table::Lane;
 use crate::gate::{self, Inside, Reason};
@@ -21,10 +21,11 @@ pub fn enter(lane: Lane) -> Result<Inside> {
 fn enter_closed(lane: Lane) -> Result<Inside> {
     let accounting = accounting::get().filter(|_| !lane.is_closed_for(Reason::Fork));
     let accounting = accounting.ok_or(Failure::NOT_INITIALIZED)?;
+    let mut deadline = None;
     loop {
         hold::sit_out(lane);
-        let _keeper = quiet::keep();
-        let inside = gate::as_keeper(|| {
+        let keeper = quiet::keep();
+        let entered = gate::as_keeper(|| {
             let needs_stacks =
                 || accounting.cards.iter().any(|card| shrink::is_needed_back(accounting, card));
             let is_away = {
@@ -32,13 +33,19 @@ fn enter_closed(lane: Lane) -> Result<Inside> {
                 residency.place() != Place::Card || (residency.is_swapped() && Lane::ACTIVE.contains(&lane))
             };
             if is_away || (Lane::NEEDING_STACKS.contains(&lane) && needs_stacks()) {
-                bring_back(accounting, |_| Bytes::ZERO, true)?;
+                let deadline = deadline.get_or_insert_with(|| accounting.deadline());
+                if let Back::Paused(size) = bring_back(accounting, &|_| Bytes::ZERO, true, deadline)? {
+                    return Ok(Err(size));
+                }
             }
-            gate::try_enter(lane).ok_or(Failure::NOT_INITIALIZED)
+            gate::try_enter(lane).map(Ok).ok_or(Failure::NOT_INITIALIZED)
         })?;
-        // A keeper passes any closed gate, and a hold may have begun meanwhile.
-        if !hold::applies_to(lane) {
-            return Ok(inside);
+        drop(keeper);
+        match entered {
+            // A keeper passes any closed gate, and a hold may have begun meanwhile.
+            Ok(_) if hold::applies_to(lane) => {}
+            Ok(inside) => return Ok(inside),
+            Err(size) => pause::while_waiting(accounting, size),
         }
     }
 }
@@ -48,18 +55,32 @@ pub(super) fn bring_back_with<'a>(
     accounting: &'a Accounting,
     card: &Card,
     bytes: Bytes,
-) -> Result<Reservation<'a>> {
-    let rooms =
-        bring_back(accounting, |other| if other.index == card.index { bytes } else { Bytes::ZERO }, false)?;
-    rooms.into_iter().find(|room| room.card.index == card.index).ok_or(Failure::OUT_OF_MEMORY)
+    deadline: &mut Deadline,
+) -> Result<Waited<'a>> {
+    let extra = |other: &Card| if other.index == card.index { bytes } else { Bytes::ZERO };
+    match bring_back(accounting, &extra, false, deadline)? {
+        Back::Paused(size) => Ok(Waited::Pause(size)),
+        Back::With(rooms) => rooms
+            .into_iter()
+            .find(|room| room.card.index == card.index)
+            .map(Waited::Room)
+            .ok_or(Failure::OUT_OF_MEMORY),
+    }
 }
 
-/// Returns what is left of the room on each card, which is the `extra` that was asked for.
-fn bring_back(
-    accounting: &Accounting,
-    extra: impl Fn(&Card) -> Bytes,
+enum Back<'a> {
+    /// What is left of the room on each card, which is the extra that was asked for.
+    With(Vec<Reservation<'a>>),
+    /// The process must first let go of more, while it waits to have this much.
+    Paused(Bytes),
+}
+
+fn bring_back<'a>(
+    accounting: &'a Accounting,
+    extra: &dyn Fn(&Card) -> Bytes,
     can_leave: bool,
-) -> Result<Vec<Reservation<'_>>> {
+    deadline: &mut Deadline,
+) -> Result<Back<'a>> {
     if accounting.books().residency.place() == Place::Lost {
         return Err(Failure::ILLEGAL_STATE);
     }
@@ -77,17 +98,22 @@ fn bring_back(
             accounting.pod.ledger.record_arrival(card.index, away);
         }
         // What the driver took past the limit by itself may come back, or the process never could.
-        let most = accounting.pod.limits.on(card.index) - held;
+        let most = accounting.pod.limits.most(card.index) - held;
         let needed = if away - overshoot <= most { away.min(most) } else { away };
         // One that is partly swapped may be in the way of another waiter, and then lets go of the rest.
         let can_park = can_leave && !accounting.is_parked() && accounting.books().residency.is_swapped();
-        let Some(room) = accounting.reserve_unless_in_the_way(card, needed + extra(card), can_park)? else {
-            let before = accounting.charged();
-            swap::all_out(accounting);
-            accounting.pod.ledger.count_reclaim(Step::Swap, before - accounting.charged());
-            return bring_back(accounting, extra, false);
-        };
-        rooms.push(room);
+        let asker = Asker { can_park, can_pause: true, is_wake: extra(card).is_zero(), ..Asker::default() };
+        match accounting.reserve_as(card, needed + extra(card), asker, deadline)? {
+            Waited::Room(room) => rooms.push(room),
+            Waited::Pause(size) => return Ok(Back::Paused(size)),
+            Waited::Park => {
+                let before = accounting.charged();
+                swap::all_out(accounting);
+                accounting.pod.ledger.count_reclaim(Step::Swap, before - accounting.charged());
+                *deadline = accounting.deadline();
+                return bring_back(accounting, extra, false, deadline);
+            }
+        }
         with_stacks.push(stacks);
     }
     if accounting.is_parked() {
@@ -102,5 +128,5 @@ fn bring_back(
     // A wake counts as activity even when a query caused it, or a poll would have it parked in a loop.
     drop(gate::try_enter(Lane::Work));
     accounting.seat.set_last_active(now());
-    Ok(rooms)
+    Ok(Back::With(rooms))
 }
