@@ -27,6 +27,8 @@ pub enum Command {
     },
     /// Show who holds what, live
     Top,
+    /// Change the terms on which a run shares its card
+    Set(TermFlags),
     /// Give back all that is idle, now
     Reclaim {
         /// The last step to take [default: as far as the `reclaim` setting allows]

@@ -2,7 +2,7 @@
 //!
 //! Every command opens a `pod`: a grant and a ledger. `sidecar` reads the ledger, lets the `policy` decide,
 //! and writes orders back. `status`, `top`, `metrics` and `doctor` describe it, `reclaim` gives orders by
-//! hand, and `run` makes a pod out of any command.
+//! hand, and `run` makes a pod out of any command. Runs lend memory to their `neighbours`, on terms that `set` changes.
 
 mod cards;
 mod child;
@@ -14,17 +14,20 @@ mod gauge;
 mod installed;
 mod mark;
 mod metrics;
+mod neighbours;
 mod pod;
 mod policy;
 mod port;
 mod reclaim;
 mod run;
 mod runs;
+mod set;
 mod shim;
 mod sidecar;
 mod stage;
 mod status;
 mod top;
+mod verdicts;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -49,6 +52,7 @@ fn main() -> ExitCode {
         Command::Run(arguments) => run::run(&arguments),
         Command::Sidecar(arguments) => sidecar::serve(arguments),
         Command::Status { json } => status::show(json),
+        Command::Set(flags) => set::terms(&flags),
         Command::Top => top::watch(),
         Command::Reclaim { depth, force } => reclaim::now(depth, force),
         Command::Doctor { programs } => doctor::examine(&programs),

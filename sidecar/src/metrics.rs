@@ -9,7 +9,7 @@ use axum::Router;
 use axum::http::StatusCode;
 use axum::http::header::CONTENT_TYPE;
 use axum::routing::get;
-use gpuslice_ledger::{Counters, Figure, Reclaimed, Step, Summary, Usage};
+use gpuslice_ledger::{Counters, Figure, Loan, Reclaimed, Step, Summary, Usage};
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 
 use crate::pod::Pod;
@@ -64,6 +64,12 @@ fn encode(pod: &Pod, engine: &Registry) -> prometheus::Result<String> {
     for (name, help, read) in Usage::FIGURES.into_iter().chain([AWAY]) {
         let family = gauge(name, help, &["card"])?;
         uuids.iter().zip(&cards).for_each(|(uuid, usage)| family.with_label_values(&[uuid]).set(read(usage)));
+    }
+    for (name, help, read) in Loan::FIGURES {
+        let family = gauge(name, help, &["card"])?;
+        for (card, (uuid, usage)) in uuids.iter().zip(&cards).enumerate() {
+            family.with_label_values(&[uuid]).set(read(&Loan::of(pod.grant.bounds(card), usage.used)));
+        }
     }
     let processes = gauge("processes", "Processes in the ledger.", &["state"])?;
     for state in STATES {

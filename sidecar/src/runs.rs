@@ -20,13 +20,13 @@ const PREFIX: &str = "gpuslice-run-";
 const ABANDONED_AFTER: Duration = Duration::from_secs(60);
 
 /// Memory comes first: the ledger is written all the time.
-fn places() -> Vec<PathBuf> {
+pub fn places() -> Vec<PathBuf> {
     let mut places = vec![PathBuf::from("/dev/shm"), std::env::temp_dir()];
     places.dedup();
     places
 }
 
-fn own_folders() -> impl Iterator<Item = Folder> {
+pub fn own_folders() -> impl Iterator<Item = Folder> {
     let entries = places().into_iter().filter_map(|place| fs::read_dir(place).ok()).flatten().flatten();
     let is_own = |entry: &fs::DirEntry| {
         entry.metadata().is_ok_and(|found| found.is_dir() && found.uid() == nix::unistd::geteuid().as_raw())
@@ -34,6 +34,16 @@ fn own_folders() -> impl Iterator<Item = Folder> {
     entries
         .filter(move |entry| entry.file_name().as_bytes().starts_with(PREFIX.as_bytes()) && is_own(entry))
         .map(|entry| Folder::at(entry.path()))
+}
+
+/// Whether a folder is a run's, and not a pod's.
+pub fn is_run(folder: &Folder) -> bool {
+    folder.root().file_name().is_some_and(|name| name.as_bytes().starts_with(PREFIX.as_bytes()))
+}
+
+/// Whether this process is in no pod or run, and the user has more than one run.
+pub fn are_several() -> bool {
+    own_folder().is_none() && in_progress().len() > 1
 }
 
 /// The pod or run that this process is in. From another terminal, the user's only run.

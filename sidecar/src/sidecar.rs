@@ -17,7 +17,7 @@ use crate::cli::SidecarArguments;
 use crate::pod::Pod;
 use crate::policy::{self, Action};
 use crate::run::{self, Lifetime};
-use crate::{engine, gauge, metrics};
+use crate::{engine, gauge, metrics, neighbours};
 
 /// Waiters and agents ring the sidecar. These are for what only time changes: idleness, deaths, deadlines.
 const TICK: Duration = Duration::from_millis(50);
@@ -41,7 +41,8 @@ pub fn serve(arguments: SidecarArguments) -> Result<ExitCode> {
     signals.thread_block()?;
     let (ledger, (started, has_started)) = (pod.ledger, mpsc::channel());
     // The first round tells `run` that all is ready. Until then nobody can be waiting for room.
-    let is_awaited = arguments.run_of.is_some() && ledger.sidecar_silence().is_none();
+    let is_run = arguments.run_of.is_some();
+    let is_awaited = is_run && ledger.sidecar_silence().is_none();
     ledger.set_pacing(pacing);
     let (served, engine) = (pod.clone(), settings.engine);
     let services = thread::Builder::new()
@@ -49,6 +50,9 @@ pub fn serve(arguments: SidecarArguments) -> Result<ExitCode> {
     if !is_awaited || has_started.recv().is_ok() {
         let mut grant_read = (Instant::now(), ledger.grant_bell());
         while !services.is_finished() {
+            if is_run && pod.grant.is_arbitrated() {
+                neighbours::offer_to_lead(&pod.grant);
+            }
             ledger.preside(|| round(&mut pod, pacing, &mut grant_read));
         }
     }
@@ -87,6 +91,8 @@ fn serve_the_rest(
     drain();
     // The user may have removed it already.
     let _ = std::fs::remove_dir_all(pod.folder.root());
+    neighbours::resign();
+    neighbours::stir(&pod.grant);
     Ok(())
 }
 

@@ -21,6 +21,16 @@ pub fn grant_and_ledger(folder: &Folder, grant: &Grant) -> Result<()> {
     }
 }
 
+/// Changes a run's grant. Its arbiter and `gpuslice set` both do, so they take turns.
+pub fn amend(folder: &Folder, change: impl FnOnce(&mut Grant) -> Result<()>) -> Result<()> {
+    let turn = fs::File::open(folder.grant_dir())?;
+    turn.lock()?;
+    let mut grant = gpuslice_ledger::read_grant(folder)?;
+    change(&mut grant)?;
+    let draft = folder.grant_file().with_extension("new");
+    Ok(fs::write(&draft, grant.encode()).and_then(|()| fs::rename(&draft, folder.grant_file()))?)
+}
+
 /// `gpuslice stage`. An init container can run twice, so this can too.
 pub fn without_cards(root: &Path) -> Result<ExitCode> {
     let folder = Folder::at(root);

@@ -14,7 +14,7 @@ use axum::http::StatusCode;
 use axum::routing::get;
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::core::{Core, audit, metrics, monitor};
+use self::core::{Core, audit, lending, metrics, monitor};
 use self::device_plugin::Node;
 pub use self::options::Options;
 use crate::scrape;
@@ -33,6 +33,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     tokio::select! {
         result = node.serve(options.own_pod.as_deref()) => result,
         result = audit::keep(&core, !options.no_audit, options.evict_after) => result,
+        result = lending::keep(&core, &options) => result,
         result = report(options.metrics_port, core.clone(), node.clone()) => result,
         () = until_stopped => Ok(()),
     }

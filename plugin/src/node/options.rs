@@ -66,6 +66,9 @@ pub struct Options {
     /// Evict a pod that has been over its budget for this long
     #[arg(long, value_parser = parse_duration, requires = "node_name", conflicts_with = "no_audit")]
     pub evict_after: Option<Duration>,
+    /// Evict a borrower that has kept a waiting owner's memory for this long, and a second more for each GiB
+    #[arg(long, value_parser = parse_duration, default_value = "20s")]
+    pub return_within: Duration,
 }
 
 fn parse_kind(text: &str) -> Result<String, &'static str> {

@@ -40,7 +40,7 @@ pub use reader::{Reader, announce_grant};
 pub use seat::Seat;
 pub use snapshot::{ACTIVE, Process, Snapshot, is_stray};
 pub use stat::Stat;
-pub use summary::{Figure, Summary, Usage};
+pub use summary::{Figure, Loan, Summary, Usage};
 pub use sys::now;
 pub use vocabulary::{Blocker, Flag, Flags, Kind, Note, Outcome, State, Step};
 pub use wants::{Verdict, Want};

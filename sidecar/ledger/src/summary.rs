@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use gpuslice_api::{Bytes, Reclaim};
+use gpuslice_api::{Bounds, Bytes, Reclaim, Standing};
 
-use crate::{Counters, Holding, Kind, Ledger, Reclaimed, Snapshot};
+use crate::{Counters, Holding, Kind, Ledger, Reclaimed, Snapshot, now};
 
 /// All that the ledger says about a pod.
 #[derive(Clone, Debug, Default)]
@@ -36,6 +36,21 @@ pub struct Usage {
     pub swapped: Bytes,
 }
 
+/// How a pod stands with its neighbours on one card.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Loan {
+    /// The most that it may use by borrowing.
+    pub limit: Bytes,
+    /// What it may use just now.
+    pub allowance: Bytes,
+    /// The part of its budget that it would have to ask for.
+    pub lent: Bytes,
+    /// What it holds beyond its budget, by the arbiter's leave.
+    pub borrowed: Bytes,
+    /// See [`Standing`].
+    pub standing: Standing,
+}
+
 /// One metric of a `T`: the end of its name, its help text, and how to read it.
 pub type Figure<T> = (&'static str, &'static str, fn(&T) -> f64);
 
@@ -51,14 +66,39 @@ impl Usage {
     ];
 }
 
+impl Loan {
+    /// The gauges of one card.
+    pub const FIGURES: [Figure<Self>; 4] = [
+        ("limit_bytes", "The most that the pod may use by borrowing.", |loan| loan.limit.get() as f64),
+        ("allowance_bytes", "What it may use just now.", |loan| loan.allowance.get() as f64),
+        ("lent_bytes", "The part of its budget that is lent.", |loan| loan.lent.get() as f64),
+        ("borrowed_bytes", "What it has borrowed beyond its budget.", |loan| loan.borrowed.get() as f64),
+    ];
+
+    /// That of a pod with these bounds, which has `used` this much.
+    pub fn of(bounds: Bounds, used: Bytes) -> Self {
+        let (allowance, standing) = (bounds.allowed(now()), bounds.standing(now()));
+        let borrowed =
+            if standing == Standing::Paused { used } else { used.min(bounds.limit) } - bounds.memory;
+        Self { limit: bounds.limit, allowance, lent: bounds.memory - allowance, borrowed, standing }
+    }
+}
+
 impl Counters {
     /// The counters of the pod as a whole.
-    pub const FIGURES: [Figure<Self>; 9] = [
+    pub const FIGURES: [Figure<Self>; 12] = [
         ("refusals_total", "Requests that ended in out-of-memory.", |all| all.refusals as f64),
         ("waits_granted_total", "Requests that did not fit at first and got room by waiting.", |all| {
             all.waits_granted as f64
         }),
         ("wait_seconds_total", "How long those requests waited.", |all| all.waited.as_secs_f64()),
+        ("paused_seconds_total", "How long processes have waited for borrowed memory.", |all| {
+            all.paused.as_secs_f64()
+        }),
+        ("returns_total", "Requests that waited for memory which the pod had lent.", |all| {
+            all.returns as f64
+        }),
+        ("return_seconds_total", "How long those requests waited.", |all| all.returning.as_secs_f64()),
         ("wakes_total", "Parked processes that came back.", |all| all.wakes as f64),
         ("wake_seconds_total", "How long their restores took.", |all| all.woke.as_secs_f64()),
         ("swap_out_bytes_total", "Data that swaps moved to host memory.", |all| {

@@ -4,22 +4,17 @@
 //! Nothing can refuse such a process's calls. In a cluster the node does this job.
 
 use std::collections::HashSet;
-use std::fs::File;
-use std::io::Write;
 use std::iter;
-use std::os::unix::fs::OpenOptionsExt;
 use std::thread::sleep;
 use std::time::Duration;
 
 use gpuslice_api::Bytes;
 use gpuslice_ledger::Stat;
-use nix::fcntl::OFlag;
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 use nvml_wrapper::Nvml;
 use nvml_wrapper::enums::device::UsedGpuMemory;
 
 use crate::pod::Pod;
+use crate::verdicts::{kill, tell};
 use crate::{cards, mark};
 
 const EVERY: Duration = Duration::from_secs(1);
@@ -46,13 +41,12 @@ pub fn watch(mut pod: Pod, command: u32) {
                     used += bytes;
                     continue;
                 }
-                tell(
+                kill(
                     pid,
                     &format!(
                         "is killed: it has no libgpuslice.so, and the run is past its budget of {budget}"
                     ),
                 );
-                let _ = i32::try_from(pid).map(|pid| kill(Pid::from_raw(pid), Signal::SIGKILL));
             }
         }
         sleep(EVERY);
@@ -88,14 +82,6 @@ fn unheld(nvml: &Nvml, pod: &Pod, card: usize, command: u32) -> Vec<(u32, Bytes)
 fn is_using_the_driver(pid: u32) -> bool {
     let maps = std::fs::read(format!("/proc/{pid}/maps")).unwrap_or_default();
     String::from_utf8_lossy(&maps).contains("/libcuda.so") && Stat::of(pid).is_ok_and(|stat| !stat.exiting)
-}
-
-/// Writes to the process's own standard error, unless that would block.
-fn tell(pid: u32, what: &str) {
-    let flags = OFlag::O_NONBLOCK | OFlag::O_NOCTTY;
-    let errors = File::options().append(true).custom_flags(flags.bits()).open(format!("/proc/{pid}/fd/2"));
-    let _ = errors
-        .and_then(|mut errors| errors.write_all(format!("gpuslice: process {pid} {what}\n").as_bytes()));
 }
 
 fn descends_from(pid: u32, ancestor: u32) -> bool {

@@ -20,7 +20,7 @@ pub use self::keeper::keep;
 pub use self::lifetime::Lifetime;
 use crate::cli::RunArguments;
 use crate::shim::Environment;
-use crate::{cards, child, installed, mark, pod, runs, stage};
+use crate::{cards, child, installed, mark, neighbours, pod, runs, set, stage};
 
 /// The exit statuses of `env`.
 pub const OWN_FAILURE: u8 = 125;
@@ -31,6 +31,8 @@ const NOT_FOUND: u8 = 127;
 pub struct Prepared {
     pub folder: Folder,
     pub environment: Environment,
+    grant: Grant,
+    cards: Vec<cards::Card>,
     _files: TempDir,
 }
 
@@ -49,7 +51,7 @@ pub fn prepare(settings: &Settings, named: &[String]) -> Result<Prepared> {
     }
     let environment = Environment::for_run(&folder, &grant, Some(cards.len()))?;
     environment.check_that_it_loads()?;
-    Ok(Prepared { folder, environment, _files: files })
+    Ok(Prepared { folder, environment, grant, cards, _files: files })
 }
 
 pub fn run(arguments: &RunArguments) -> Result<ExitCode> {
@@ -64,6 +66,8 @@ pub fn run(arguments: &RunArguments) -> Result<ExitCode> {
     }
     let (program, rest) = arguments.command.split_first().context("no command was given")?;
     let prepared = prepare(&settings, &arguments.card)?;
+    set::record_room(&prepared.folder, &prepared.grant, &prepared.cards)?;
+    neighbours::join(&prepared.folder, &prepared.grant, &prepared.cards)?;
 
     let mut flags = settings.to_flags();
     flags.push(format!("--run-of={}", std::process::id()));

@@ -1,6 +1,7 @@
 //! `gpuslice status`: who holds what. The JSON is the report itself, and the table is a view of it.
 
 pub mod explain;
+pub mod loans;
 mod table;
 
 use std::collections::BTreeMap;
@@ -9,11 +10,13 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
-use gpuslice_api::{Bytes, CardUuid};
-use gpuslice_ledger::{ACTIVE, Blocker, Kind, Note, Process, State, Step, Summary, Traffic};
+use gpuslice_api::{Bounds, Bytes, CardUuid, Standing};
+use gpuslice_ledger::{ACTIVE, Blocker, Kind, Loan, Note, Process, State, Step, Summary, Traffic, Usage};
 use serde::Serialize;
 
+use self::loans::{RunReport, TermsReport};
 use crate::pod::Pod;
+use crate::runs;
 
 /// Every value of a process's `state`.
 pub const STATES: [&str; 10] =
@@ -25,7 +28,10 @@ pub struct Report {
     pub sidecar: &'static str,
     pub reclaim: &'static str,
     pub swap: bool,
+    pub terms: TermsReport,
     pub cards: Vec<CardReport>,
+    /// All of this user's runs on its cards, unless it is a pod or the only one.
+    pub runs: Vec<RunReport>,
     pub processes: Vec<ProcessReport>,
     pub counters: CounterReport,
     /// `None` if it does not answer.
@@ -36,6 +42,11 @@ pub struct Report {
 pub struct CardReport {
     pub uuid: CardUuid,
     pub budget: Bytes,
+    pub limit: Bytes,
+    pub allowance: Bytes,
+    pub lent: Bytes,
+    pub borrowed: Bytes,
+    pub standing: Standing,
     pub used: Bytes,
     pub peak: Bytes,
     pub context: Bytes,
@@ -76,6 +87,9 @@ pub struct CounterReport {
     pub refusals: u64,
     pub waits_granted: u64,
     pub wait_seconds: f64,
+    pub paused_seconds: f64,
+    pub returns: u64,
+    pub return_seconds: f64,
     pub wakes: u64,
     pub wake_seconds: f64,
     pub swap_out: TrafficReport,
@@ -102,7 +116,11 @@ impl From<Traffic> for TrafficReport {
 }
 
 pub fn show(json: bool) -> Result<ExitCode> {
-    let report = Report::of(&crate::runs::find()?);
+    if !json && runs::are_several() {
+        writeln!(io::stdout(), "{}", loans::overview().join("\n"))?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let report = Report::of(&runs::find()?);
     let text = if json { serde_json::to_string_pretty(&report)? + "\n" } else { report.to_string() };
     io::stdout().write_all(text.as_bytes())?;
     Ok(ExitCode::SUCCESS)
@@ -126,7 +144,7 @@ impl Report {
             .sidecar_is_up()
             .then(|| gpuslice_engine::Status::ask(&pod.folder.engine_socket()).ok())
             .flatten();
-        Self { engine, ..report }
+        Self { engine, runs: loans::runs_beside(pod), ..report }
     }
 
     pub fn sidecar_is_up(&self) -> bool {
@@ -137,7 +155,7 @@ impl Report {
     pub fn of_ledger(pod: &Pod) -> Self {
         let Summary { snapshot, cards, counters, .. } = pod.summary();
         let uuids: Vec<CardUuid> = pod.grant.cards().iter().map(|card| card.uuid).collect();
-        let cards = pod.grant.cards().iter().zip(cards);
+        let cards = uuids.iter().zip(pod.bounds()).zip(cards);
         let steps = Step::ALL.into_iter().zip(counters.reclaimed);
         Self {
             version: 1,
@@ -145,17 +163,9 @@ impl Report {
             sidecar: if pod.ledger.sidecar_is_up() { "running" } else { "down" },
             reclaim: pod.ledger.pacing().reclaim.name(),
             swap: pod.ledger.swaps(),
-            cards: cards
-                .map(|(card, usage)| CardReport {
-                    uuid: card.uuid,
-                    budget: card.bytes,
-                    used: usage.used,
-                    peak: usage.peak,
-                    context: usage.context,
-                    away: usage.away,
-                    swapped: usage.swapped,
-                })
-                .collect(),
+            terms: pod.grant.terms.unwrap_or_default().into(),
+            cards: cards.map(|((uuid, bounds), usage)| CardReport::of(*uuid, bounds, usage)).collect(),
+            runs: Vec::new(),
             processes: snapshot
                 .processes
                 .iter()
@@ -165,6 +175,9 @@ impl Report {
                 refusals: counters.refusals,
                 waits_granted: counters.waits_granted,
                 wait_seconds: counters.waited.as_secs_f64(),
+                paused_seconds: counters.paused.as_secs_f64(),
+                returns: counters.returns,
+                return_seconds: counters.returning.as_secs_f64(),
                 wakes: counters.wakes,
                 wake_seconds: counters.woke.as_secs_f64(),
                 swap_out: counters.swapped_out.into(),
@@ -174,6 +187,14 @@ impl Report {
                     .collect(),
             },
         }
+    }
+}
+
+impl CardReport {
+    pub fn of(uuid: CardUuid, bounds: Bounds, Usage { used, peak, context, away, swapped }: Usage) -> Self {
+        let Loan { limit, allowance, lent, borrowed, standing } = Loan::of(bounds, used);
+        let budget = bounds.memory;
+        Self { uuid, budget, limit, allowance, lent, borrowed, standing, used, peak, context, away, swapped }
     }
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use gpuslice_engine::{Facts, ModelStatus};
 
-use super::{HoldingReport, ProcessReport, Report, TrafficReport, explain};
+use super::{HoldingReport, ProcessReport, Report, TrafficReport, explain, loans};
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -12,8 +12,9 @@ impl fmt::Display for Report {
             writeln!(
                 f,
                 "card {index}: {} of {} used, peak {} ({})",
-                card.used, card.budget, card.peak, card.uuid
+                card.used, card.limit, card.peak, card.uuid
             )?;
+            loans::sentence(card).iter().try_for_each(|sentence| writeln!(f, "  {sentence}"))?;
         }
         if self.cards.is_empty() {
             writeln!(f, "{}", explain::NO_CARDS)?;
@@ -33,7 +34,15 @@ impl fmt::Display for Report {
             process.notes.iter().try_for_each(|note| writeln!(f, "pid {} {note}", process.pid))?;
         }
         self.engine.iter().try_for_each(|engine| models(f, &engine.models))?;
+        loans::table(&self.runs).iter().try_for_each(|line| writeln!(f, "{line}"))?;
         let counters = &self.counters;
+        if counters.paused_seconds > 0.0 || counters.returns > 0 {
+            let (paused, returning) = (counters.paused_seconds, counters.return_seconds);
+            writeln!(
+                f,
+                "waited {paused:.1} s for borrowed memory, and {returning:.1} s for memory that it had lent"
+            )?;
+        }
         if self.swap {
             writeln!(f, "swapped out {}; back in {}", counters.swap_out, counters.swap_in)?;
         }

@@ -1,4 +1,4 @@
-//! A bar for the budget on each card. Its parts differ in shade as well as in colour.
+//! A bar for the limit on each card. Its parts differ in shade as well as in colour.
 
 use gpuslice_api::Bytes;
 use ratatui::style::{Color, Stylize};
@@ -19,12 +19,12 @@ pub fn lines(report: &Report, width: u16) -> Vec<Line<'static>> {
         return vec![explain::NO_CARDS.into()];
     }
     // Every card's figures take the same room, so that the bars line up.
-    let most = report.cards.iter().flat_map(|card| [card.budget, card.peak, card.used]).max();
+    let most = report.cards.iter().flat_map(|card| [card.limit, card.peak, card.used]).max();
     let digits = most.unwrap_or_default().to_string().len();
     let label_digits = (report.cards.len() - 1).to_string().len();
     let line = |(index, card): (usize, &CardReport)| {
         let label = if width < LABELLED { String::new() } else { format!("card {index:<label_digits$} ") };
-        let held = format!(" {:>digits$} of {:>digits$}", card.used, card.budget);
+        let held = format!(" {:>digits$} of {:>digits$}", card.used, card.limit);
         let choices = [format!("{held}, peak {:>digits$}", card.peak), held, percent(card)];
         let room = |figures: &str| usize::from(width).saturating_sub(label.len() + figures.len());
         let figures = choices.iter().find(|figures| room(figures) >= SHORTEST).unwrap_or(&choices[2]);
@@ -32,7 +32,7 @@ pub fn lines(report: &Report, width: u16) -> Vec<Line<'static>> {
         let parts = [CONTEXTS, DATA, FREE].into_iter().zip(cells);
         let bar = parts.map(|((shade, colour), count)| shade.repeat(count).fg(colour));
         let figures =
-            if card.used > card.budget { figures.clone().red().bold() } else { figures.clone().into() };
+            if card.used > card.limit { figures.clone().red().bold() } else { figures.clone().into() };
         [label.clone().bold()].into_iter().chain(bar).chain([figures]).collect()
     };
     report.cards.iter().enumerate().map(line).collect()
@@ -44,7 +44,7 @@ pub fn legend() -> Vec<Span<'static>> {
 }
 
 fn percent(card: &CardReport) -> String {
-    format!(" {:>3}%", share(card.used, card.budget, 100))
+    format!(" {:>3}%", share(card.used, card.limit, 100))
 }
 
 /// Rounded up, so that any charge shows.
@@ -54,31 +54,22 @@ fn share(part: Bytes, whole: Bytes, scale: usize) -> usize {
 
 /// How many of a bar's cells go to contexts, to data and to free room.
 fn cells(card: &CardReport, length: usize) -> [usize; 3] {
-    let used = share(card.used, card.budget, length).min(length);
-    let contexts = share(card.context, card.budget, length).min(used);
+    let used = share(card.used, card.limit, length).min(length);
+    let contexts = share(card.context, card.limit, length).min(used);
     [contexts, used - contexts, length - used]
 }
 
 #[cfg(test)]
 mod tests {
-    use gpuslice_api::CardUuid;
+    use gpuslice_api::{Bounds, CardUuid};
+    use gpuslice_ledger::Usage;
 
     use super::*;
 
     fn bar(budget: u64, used: u64, context: u64) -> [usize; 3] {
         let [budget, used, context] = [budget, used, context].map(Bytes::mib);
-        cells(
-            &CardReport {
-                uuid: CardUuid([0; 16]),
-                budget,
-                used,
-                peak: used,
-                context,
-                away: Bytes::ZERO,
-                swapped: Bytes::ZERO,
-            },
-            40,
-        )
+        let usage = Usage { used, context, ..Usage::default() };
+        cells(&CardReport::of(CardUuid([0; 16]), Bounds { limit: budget, ..Bounds::default() }, usage), 40)
     }
 
     #[test]

@@ -15,10 +15,12 @@ use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use ratatui::widgets::Paragraph;
 
 use self::screen::{Input, Screen};
 use self::view::View;
-use crate::status::{self, Report};
+use crate::runs;
+use crate::status::{self, Report, loans};
 
 const REFRESH: Duration = Duration::from_millis(500);
 
@@ -31,7 +33,10 @@ pub fn watch() -> Result<ExitCode> {
         );
         return Ok(shown);
     }
-    let mut pod = crate::runs::find()?;
+    if runs::are_several() {
+        return watch_all_runs();
+    }
+    let mut pod = runs::find()?;
     let mut screen = Screen::take()?;
     let mut view = View::new(Report::of(&pod));
     let mut read = Instant::now();
@@ -53,4 +58,19 @@ pub fn watch() -> Result<ExitCode> {
     drop(screen);
     writeln!(io::stdout(), "the run has ended")?;
     Ok(ExitCode::SUCCESS)
+}
+
+fn watch_all_runs() -> Result<ExitCode> {
+    let (mut screen, mut first) = (Screen::take()?, 0usize);
+    loop {
+        let lines = loans::overview();
+        first = first.min(lines.len() - 1);
+        screen.draw(|frame| frame.render_widget(Paragraph::new(lines[first..].join("\n")), frame.area()))?;
+        for input in screen.wait(REFRESH)? {
+            match input {
+                Input::Quit => return Ok(ExitCode::SUCCESS),
+                Input::Lines(count) | Input::Pages(count) => first = first.saturating_add_signed(count),
+            }
+        }
+    }
 }

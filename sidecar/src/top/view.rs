@@ -13,7 +13,7 @@ use ratatui::widgets::{Paragraph, Widget, Wrap};
 use super::history::History;
 use super::models::{self, Rates};
 use super::{bars, processes};
-use crate::status::{Report, explain};
+use crate::status::{Report, explain, loans};
 
 /// The other sections leave the table its titles and this many processes.
 const FEWEST_PROCESSES: usize = 5;
@@ -92,9 +92,12 @@ impl View {
         let notes: Vec<Line> = processes::notes(&self.report).chain(models::notes(&self.report)).collect();
         let recent = self.history.lines(width);
         let note_rows = notes.iter().map(|note| wrapped(note, width)).sum();
-        let wants = [models::of(&self.report).len(), note_rows, recent.len().max(1)]
+        let sentences = self.report.cards.iter().filter_map(loans::sentence);
+        let shared: Vec<Line> = sentences.chain(loans::table(&self.report.runs)).map(Line::from).collect();
+        let wants = [models::of(&self.report).len(), shared.len(), note_rows, recent.len().max(1)]
             .map(|lines| if lines == 0 { 0 } else { lines + 2 });
-        let (table, [for_models, for_notes, for_recent]) = divide(rows.left(), 1 + count.max(1), wants);
+        let (table, [for_models, for_shared, for_notes, for_recent]) =
+            divide(rows.left(), 1 + count.max(1), wants);
 
         self.page = table.saturating_sub(1);
         self.first = self.first.min(self.last_page());
@@ -110,6 +113,7 @@ impl View {
             models::table(&self.report, &self.rates, width),
             rows.take(for_models.saturating_sub(1)),
         );
+        rows.section(frame, for_shared, "Sharing", Paragraph::new(shared));
         rows.section(frame, for_notes, "Notes", Paragraph::new(notes).wrap(Wrap { trim: true }));
         let recent = if recent.is_empty() { vec!["nothing since top began".dim().into()] } else { recent };
         rows.section(frame, for_recent, "Recent", Paragraph::new(recent));

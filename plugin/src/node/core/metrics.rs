@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use gpuslice_api::Bytes;
-use gpuslice_ledger::{Counters, Reclaimed, Step, Usage};
+use gpuslice_api::{Bytes, Standing};
+use gpuslice_ledger::{Counters, Loan, Reclaimed, Step, Usage};
 use prometheus::{CounterVec, GaugeVec, IntGauge, Opts, Registry, Result};
 
 use super::Core;
-use super::audit::{Findings, PodFindings};
+use super::audit::{Findings, PodFindings, Share};
 use super::cards::Condition;
 use super::slice::Slicing;
 use crate::records::CardOffer;
@@ -29,7 +29,20 @@ fn of(findings: &Findings, slicing: Slicing) -> Result<Registry> {
     {
         let card = &found.card;
         let shares = findings.pods.iter().filter(|pod| pod.entry.held).flat_map(|pod| &pod.shares);
-        let granted = shares.filter(|share| share.uuid == card.uuid).map(|share| share.budget).sum();
+        let shares = shares.filter(|share| share.uuid == card.uuid);
+        let sum = |part: fn(&Share) -> Bytes| size(shares.clone().map(part).sum());
+        let waiting = findings.pods.iter().filter(|pod| {
+            let waits = pod
+                .ledger
+                .iter()
+                .flat_map(|ledger| &ledger.snapshot.processes)
+                .any(|process| process.want.is_some());
+            waits
+                && pod
+                    .shares
+                    .iter()
+                    .any(|share| share.uuid == card.uuid && share.loan.standing != Standing::Served)
+        });
         let capacity = slicing.size.times(slicing.count(card, Bytes::ZERO));
         for (name, help, value) in [
             (
@@ -37,7 +50,14 @@ fn of(findings: &Findings, slicing: Slicing) -> Result<Registry> {
                 "What the card can grant when it is healthy and has no strangers.",
                 size(capacity),
             ),
-            ("granted_bytes", "The sum of its pods' budgets.", size(granted)),
+            ("granted_bytes", "The sum of its pods' budgets.", sum(|share| share.budget)),
+            ("lent_bytes", "The part of those budgets that is lent.", sum(|share| share.loan.lent)),
+            (
+                "borrowed_bytes",
+                "What its pods have borrowed beyond their budgets.",
+                sum(|share| share.loan.borrowed),
+            ),
+            ("waiting_borrowers", "Its pods that are waiting for a turn.", waiting.count() as f64),
             ("used_bytes", "What the driver says is in use.", size(card.used)),
             ("stranger_bytes", "What processes outside gpuslice's pods hold.", size(found.strangers)),
             (
@@ -78,6 +98,7 @@ impl Page {
     fn holdings(&mut self, pod: &PodFindings, [namespace, name]: [Label; 2], looked: bool) -> Result<()> {
         for share in &pod.shares {
             let mut figures = vec![("budget_bytes", "The pod's budget on a card.", size(share.budget))];
+            figures.extend(Loan::FIGURES.map(|(name, help, read)| (name, help, read(&share.loan))));
             if let Some(usage) = &share.usage {
                 figures.extend(Usage::FIGURES.map(|(name, help, read)| (name, help, read(usage))));
                 figures.push((
@@ -92,7 +113,7 @@ impl Page {
                     "What the driver lists for the pod's processes.",
                     size(share.audited),
                 ));
-                figures.push(("over_budget", "1 if that is more than the budget.", flag(share.is_over)));
+                figures.push(("over_budget", "1 if that is more than the limit.", flag(share.is_over)));
             }
             let card = share.uuid.to_string();
             for (figure, help, value) in figures {

@@ -1,7 +1,7 @@
 //! What a node needs however its cards are offered. Nothing here knows the device plugin protocol.
 //!
 //! The [`monitor`] reads the cards, the [`store`] keeps each pod's grant and ledger, and the [`audit`] says who
-//! holds the cards' memory. Only [`api`] needs the API server, and nothing waits long for it.
+//! holds the cards' memory. [`lending`] runs each card's arbiter. Only [`api`] needs the API server, and nothing waits long for it.
 
 pub mod api;
 pub mod audit;
@@ -9,6 +9,7 @@ pub mod cards;
 mod files;
 mod health;
 pub mod install;
+pub mod lending;
 pub mod metrics;
 pub mod monitor;
 pub mod pairing;

@@ -1,4 +1,4 @@
-//! Reads the cards, on a thread of its own because the driver can block. This alone calls NVML.
+//! Reads the cards, on a thread of its own because the driver can block.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -64,7 +64,7 @@ pub fn check(pulse: &Pulse, now: Instant) -> Result<(), String> {
     }
 }
 
-fn start(folder: Option<&Path>) -> anyhow::Result<Nvml> {
+pub fn start(folder: Option<&Path>) -> anyhow::Result<Nvml> {
     let advice = match folder {
         None => {
             "if this node has a card, run the plugin under NVIDIA's runtime (the chart's node.runtimeClassName)"

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use gpuslice_api::{CardGrant, FormatError, decode_stored};
+use gpuslice_api::{CardGrant, FormatError, Terms, decode_stored};
 use serde::{Deserialize, Serialize};
 
 /// The format that this build writes, and the only one that it reads.
@@ -28,6 +28,9 @@ pub struct Pairing {
     /// The names of the builds that the pod's containers mount. Empty means that they are unknown.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub builds: BTreeSet<String>,
+    /// The grant's terms. A pod whose shim knows of none has none.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub terms: Option<Terms>,
 }
 
 /// What the API server said of the pod that holds the slices.
@@ -48,6 +51,7 @@ impl Pairing {
             owner: None,
             cards: Vec::new(),
             builds: BTreeSet::new(),
+            terms: None,
         }
     }
 

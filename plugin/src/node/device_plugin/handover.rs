@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Context;
-use gpuslice_api::Grant;
+use gpuslice_api::{Grant, Terms};
 
 use super::Node;
 use super::kubelet::{Handover, Mount};
@@ -16,7 +16,7 @@ use crate::node::core::slice;
 pub fn for_slices(node: &Node, slices: Ids) -> anyhow::Result<Handover> {
     let mut shares = slice::shares(&slices, node.core.slicing.size)?;
     shares.sort_by_key(|share| node.core.cards.borrow().iter().position(|card| card.uuid == share.uuid));
-    let grant = Grant::new(shares)?;
+    let grant = Grant::new(shares)?.with_terms(Some(Terms::default()));
     let mut handover = node.driver.hand_over(&cards(node, &grant)?)?;
     let folder = node.core.store().create(&grant, slices).context("cannot make the pod's folder")?;
     for share in grant.cards() {

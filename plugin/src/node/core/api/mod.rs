@@ -42,7 +42,10 @@ impl Api {
             record: watch::Sender::default(),
             outbox,
             unsent: Mutex::new(unsent),
-            evictions: IntCounter::new("evictions_total", "Pods evicted for staying over their budgets.")?,
+            evictions: IntCounter::new(
+                "evictions_total",
+                "Pods evicted for staying over their limits, or for keeping an owner's memory.",
+            )?,
         })
     }
 

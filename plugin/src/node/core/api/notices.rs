@@ -32,6 +32,8 @@ pub enum Action {
     Warn(&'static str),
     /// An eviction, and a warning if it succeeds.
     Evict,
+    /// An eviction alone.
+    End,
 }
 
 impl Api {
@@ -40,7 +42,7 @@ impl Api {
         while let Some(notice) = unsent.recv().await {
             let sent = match notice.action {
                 Action::Warn(reason) => self.warn(&notice, reason).await,
-                Action::Evict => self.evict(&notice).await,
+                Action::Evict | Action::End => self.evict(&notice).await,
             };
             if let Err(error) = sent {
                 complaint.raise(format!("{:?} failed for {}: {error:#}", notice.action, notice.pod));
@@ -62,6 +64,9 @@ impl Api {
         let pods = kube::Api::<Pod>::namespaced(self.client.clone(), namespace);
         call(pods.evict(name, &EvictParams { delete_options, ..EvictParams::default() })).await?;
         self.evictions.inc();
+        if notice.action == Action::End {
+            return Ok(());
+        }
         self.warn(notice, "GpuBudgetEviction").await
     }
 

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use gpuslice_api::CardUuid;
 use gpuslice_api::names::SLICES_RESOURCE;
+use gpuslice_api::{CardUuid, Terms};
 use k8s_openapi::api::core::v1 as core;
 use kube::ResourceExt;
 use kube::api::ListParams;
@@ -41,6 +41,8 @@ pub struct Pod {
     pub plan: Vec<CardUuid>,
     /// Whether it rules out some cards, so that no others than the planned ones will do.
     pub is_choosy: bool,
+    /// There are none if its annotations for them cannot be read, as after an edit that no webhook saw.
+    pub terms: Option<Terms>,
     /// Whether the kubelet has reported on it.
     pub admitted: bool,
     pub terminating: bool,
@@ -66,10 +68,22 @@ impl Pod {
             cards: cards_asked(pod.annotations()),
             plan: Plan::of(pod.annotations()).map_or(Vec::new(), |Plan(cards)| cards),
             is_choosy: placement(pod.annotations()).is_choosy(),
+            terms: terms(pod.annotations()),
             admitted: status.is_some_and(|status| status.start_time.is_some()),
             terminating: pod.metadata.deletion_timestamp.is_some(),
         })
     }
+}
+
+fn terms(annotations: &BTreeMap<String, String>) -> Option<Terms> {
+    let mut terms = Terms::default();
+    for key in Terms::KEYS {
+        annotations.get(&key.annotation()).map_or(Ok(()), |text| terms.set(key, text)).ok()?;
+    }
+    if cards_asked(annotations) > 1 {
+        (terms.lend, terms.memory_limit) = (Some(terms.lends()), None);
+    }
+    Some(terms)
 }
 
 /// A pod's name, and the pod unless it is to be left out.
@@ -155,13 +169,19 @@ mod tests {
             json!({"gpuslice.io/cards": " 2", Plan::ANNOTATION: Plan(plan.clone()).to_string()});
         assert_eq!(
             read(annotations, "1k", "Pending"),
-            Some(Pod { slices: 1000, cards: 2, plan, ..Pod::default() })
+            Some(Pod {
+                slices: 1000,
+                cards: 2,
+                plan,
+                terms: Some(Terms { lend: Some(false), ..Terms::default() }),
+                ..Pod::default()
+            })
         );
     }
 
     #[test]
-    fn a_plan_that_cannot_be_read_is_none_and_an_ended_pod_is_left_out() {
-        let pod = read(json!({Plan::ANNOTATION: "0,1"}), "8", "Pending");
+    fn a_plan_or_terms_that_cannot_be_read_are_none_and_an_ended_pod_is_left_out() {
+        let pod = read(json!({Plan::ANNOTATION: "0,1", "gpuslice.io/priority": "first"}), "8", "Pending");
         assert_eq!(pod, Some(Pod { slices: 8, cards: 1, ..Pod::default() }));
         assert_eq!(read(json!({}), "8", "Failed"), None);
     }

@@ -3,7 +3,7 @@
 //! After each reading of the cards, [`process`] finds the pod of each process, [`tally`] adds them up, and
 //! [`verdict`] decides what has lasted long enough to be believed, and whom to tell.
 
-mod process;
+pub mod process;
 mod tally;
 #[cfg(test)]
 mod tests;
@@ -18,7 +18,7 @@ use anyhow::Context;
 use gpuslice_api::Folder;
 use gpuslice_ledger::Reader;
 
-pub use self::tally::{Findings, PodFindings};
+pub use self::tally::{Findings, PodFindings, Share};
 use self::verdict::Judge;
 use super::Core;
 use super::api::Action;

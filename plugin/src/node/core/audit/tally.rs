@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use gpuslice_api::{Bytes, CardUuid};
-use gpuslice_ledger::{Note, Summary, Usage};
+use gpuslice_api::{Bounds, Bytes, CardUuid};
+use gpuslice_ledger::{Loan, Note, Summary, Usage};
 
 use super::process::Process;
 use crate::node::core::cards::Card;
@@ -28,7 +28,7 @@ pub struct CardFindings {
     pub card: Card,
     /// What processes outside our pods hold.
     pub strangers: Bytes,
-    /// That, and what pods hold beyond their budgets.
+    /// That, and what pods hold beyond their limits.
     pub outside: Bytes,
 }
 
@@ -46,6 +46,7 @@ pub struct PodFindings {
 pub struct Share {
     pub uuid: CardUuid,
     pub budget: Bytes,
+    pub loan: Loan,
     /// What the ledger says, if it can be read.
     pub usage: Option<Usage>,
     /// What the driver says.
@@ -108,17 +109,18 @@ fn shares(
     mut audited: BTreeMap<CardUuid, Bytes>,
     tolerance: Bytes,
 ) -> Vec<Share> {
-    let share = |uuid, budget: Bytes, usage, audited| {
-        let allowed = if budget.is_zero() { budget } else { budget + tolerance };
-        Share { uuid, budget, usage, audited, is_over: audited > allowed }
+    let share = |uuid, bounds: Bounds, usage: Option<Usage>, audited| {
+        let allowed = if bounds.limit.is_zero() { Bytes::ZERO } else { bounds.limit + tolerance };
+        let loan = Loan::of(bounds, usage.map_or(audited, |usage| usage.used));
+        Share { uuid, budget: bounds.memory, loan, usage, audited, is_over: audited > allowed }
     };
     let granted = entry.grant.cards().iter().enumerate().map(|(index, card)| {
         let usage = ledger.as_ref().ok().and_then(|summary| summary.cards.get(index).copied());
-        share(card.uuid, card.bytes, usage, audited.remove(&card.uuid).unwrap_or_default())
+        share(card.uuid, entry.grant.bounds(index), usage, audited.remove(&card.uuid).unwrap_or_default())
     });
     let mut shares: Vec<Share> = granted.collect();
     let others = audited.into_iter().filter(|(_, bytes)| !bytes.is_zero());
-    shares.extend(others.map(|(uuid, bytes)| share(uuid, Bytes::ZERO, None, bytes)));
+    shares.extend(others.map(|(uuid, bytes)| share(uuid, Bounds::default(), None, bytes)));
     shares
 }
 
@@ -137,16 +139,16 @@ fn unenforced<'a>(
 }
 
 /// NVML's list leaves out managed memory, and may be of no use at all. So the card's total is what counts, less
-/// what pods are listed with or, up to their budgets, say that they hold.
+/// what pods are listed with or, up to their limits, say that they hold.
 fn of_card(card: &Card, listed_strangers: Bytes, pods: &[PodFindings]) -> CardFindings {
     let shares = || pods.iter().flat_map(|pod| &pod.shares).filter(|share| share.uuid == card.uuid);
     let of_pods =
-        shares().map(|share| share.audited.max(share.usage.unwrap_or_default().used.min(share.budget)));
+        shares().map(|share| share.audited.max(share.usage.unwrap_or_default().used.min(share.loan.limit)));
     let slots =
         pods.iter().filter(|pod| pod.entry.grant.index_of(card.uuid).is_some()).flat_map(|pod| &pod.ledger);
     let processes = card.processes.len().max(slots.map(|summary| summary.snapshot.processes.len()).sum());
     let unlisted = UNLISTED_ALWAYS + UNLISTED_EACH.times(processes as u64);
     let strangers = listed_strangers.max(card.used - of_pods.sum() - unlisted);
-    let outside = strangers + shares().map(|share| share.audited - share.budget).sum();
+    let outside = strangers + shares().map(|share| share.audited - share.loan.limit).sum();
     CardFindings { card: card.clone(), strangers, outside }
 }

@@ -19,7 +19,7 @@ pub const OVER_BUDGET: Action = Action::Warn("GpuOverBudget");
 /// The least time between two notices of one kind about one pod.
 fn pause(action: Action) -> Duration {
     Duration::from_secs(match action {
-        Action::Evict => 10,
+        Action::Evict | Action::End => 10,
         REFUSED => 60,
         Action::Warn(_) => 600,
     })

@@ -16,7 +16,7 @@ pub fn refused(pod: &PodFindings, count: u64) -> String {
     let mut shares: Vec<_> = pod.shares.iter().filter_map(|share| Some((share, share.usage?))).collect();
     shares.sort_by_key(|(_, usage)| Reverse(usage.peak));
     let cards = list(shares.iter().map(|(share, usage)| {
-        let (uuid, budget) = (share.uuid, share.budget);
+        let (uuid, budget) = (share.uuid, share.loan.limit);
         format!("{} of {budget} on {uuid} (peak {}, contexts {})", usage.used, usage.peak, usage.context)
     }));
     let slots =
@@ -27,10 +27,14 @@ pub fn refused(pod: &PodFindings, count: u64) -> String {
     let holders =
         list(slots.iter().map(|(bytes, slot)| format!("{} {bytes}", process(&slot.command, slot.pid))));
     let holders = if holders.is_empty() { holders } else { format!(": {holders}") };
-    let requests = if count == 1 {
-        "1 request for GPU memory was".into()
-    } else {
-        format!("{count} requests for GPU memory were")
+    // A pod of an earlier build does not record the size.
+    let last =
+        pod.ledger.as_ref().ok().map(|summary| summary.counters.last_refused).filter(|last| !last.is_zero());
+    let requests = match (count, last) {
+        (1, Some(last)) => format!("1 request for GPU memory, of {last}, was"),
+        (1, None) => "1 request for GPU memory was".into(),
+        (_, Some(last)) => format!("{count} requests for GPU memory, the last of {last}, were"),
+        (_, None) => format!("{count} requests for GPU memory were"),
     };
     format!(
         "{requests} refused as out of memory. The pod now holds {cards}{holders}.{} Raise the \
@@ -88,11 +92,10 @@ pub fn damage(error: LedgerError) -> String {
 
 fn excess(pod: &PodFindings) -> String {
     let over = pod.shares.iter().filter(|share| share.is_over);
-    list(
-        over.map(|share| {
-            format!("{} of {}, where its budget is {}", share.audited, share.uuid, share.budget)
-        }),
-    )
+    list(over.map(|share| {
+        let bound = if share.loan.limit > share.budget { "limit" } else { "budget" };
+        format!("{} of {}, where its {bound} is {}", share.audited, share.uuid, share.loan.limit)
+    }))
 }
 
 /// Only the program is named: its arguments may be secrets, and events have more readers than the pod.

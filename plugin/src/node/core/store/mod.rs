@@ -6,10 +6,14 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::Context;
 use gpuslice_api::names::{ANNOTATION_PREFIX, SLICES_RESOURCE};
-use gpuslice_api::{Bytes, Folder, Grant};
+use gpuslice_api::{Allowance, Bytes, Folder, Grant};
+use gpuslice_ledger::{announce_grant, now};
+use gpuslice_lending::LEASE;
+use tokio::sync::Notify;
 
 use super::pairing::{Ids, Pairing};
 use super::{files, slice, trash};
@@ -41,6 +45,8 @@ pub struct Store {
     build: String,
     /// Whether some folder could not be read.
     has_unread: bool,
+    /// Rung when a pod comes or goes, or its terms change.
+    pub changed: Arc<Notify>,
 }
 
 impl Store {
@@ -48,7 +54,8 @@ impl Store {
     pub fn open(tmpfs: &Path, disk: &Path, build: &Path, slice_size: Bytes) -> anyhow::Result<Self> {
         let (root, copies, trash) = (tmpfs.join("pods"), disk.join("pairings"), tmpfs.join("trash"));
         let build = build.file_name().unwrap_or_default().display().to_string();
-        let mut store = Self { root, copies, trash, entries: Vec::new(), build, has_unread: false };
+        let (entries, changed) = Default::default();
+        let mut store = Self { root, copies, trash, entries, build, has_unread: false, changed };
         files::folder(&store.copies, 0o700)?;
         files::folder(&store.trash, 0o700)?;
         if !store.root.exists() {
@@ -96,7 +103,7 @@ impl Store {
                     [] => slice::shares(&pairing.slices, slice_size)?,
                     cards => cards.into(),
                 })?;
-                furnish(&draft.path().join(copy.file_name()), &grant, &pairing)
+                furnish(&draft.path().join(copy.file_name()), &grant.with_terms(pairing.terms), &pairing)
             };
             if let Err(error) = restore() {
                 tracing::warn!("cannot restore a pod's folder from {}: {error:#}", copy.path().display());
@@ -122,11 +129,21 @@ impl Store {
         let draft = tempfile::Builder::new().prefix(FOLDER_PREFIX).rand_bytes(16).tempdir_in(&self.root)?;
         let mut pairing = Pairing::new(self.entries.last().map_or(0, |last| last.pairing.serial + 1), slices);
         (pairing.cards, pairing.builds) = (grant.cards().into(), [self.build.clone()].into());
-        furnish(draft.path(), grant, &pairing)?;
+        pairing.terms = grant.terms;
+        let mut grant = grant.clone();
+        for (index, share) in pairing.cards.iter().enumerate() {
+            let shares_it =
+                |other: &Entry| other.grant.is_arbitrated() && other.grant.index_of(share.uuid).is_some();
+            if self.entries.iter().any(shares_it) {
+                grant.allow(index, Allowance::awaited(share.bytes, now() + LEASE));
+            }
+        }
+        furnish(draft.path(), &grant, &pairing)?;
         let folder = draft.keep();
-        let entry = Entry { folder: folder.clone(), pairing, grant: grant.clone(), pod: None, held: false };
+        let entry = Entry { folder: folder.clone(), pairing, grant, pod: None, held: false };
         self.back_up(&entry);
         self.entries.push(entry);
+        self.changed.notify_one();
         Ok(folder)
     }
 
@@ -143,10 +160,26 @@ impl Store {
         Ok((entry.folder, entry.grant))
     }
 
-    /// Puts `entry` in the place of the one with its folder.
-    pub fn replace(&mut self, entry: Entry) -> anyhow::Result<()> {
+    /// Sets a pod's allowance on the card with this index.
+    pub fn allow(&mut self, folder: &Path, card: usize, allowance: Allowance) -> std::io::Result<()> {
+        let Some(entry) = self.entries.iter_mut().find(|entry| entry.folder == folder) else { return Ok(()) };
+        let mut grant = entry.grant.clone();
+        grant.allow(card, allowance);
+        save_grant(folder, &grant).map(|()| entry.grant = grant)
+    }
+
+    /// Puts `entry` in the place of the one with its folder. Its grant gets its pairing's terms.
+    pub fn replace(&mut self, mut entry: Entry) -> anyhow::Result<()> {
         let place =
             self.entries.iter().position(|old| old.folder == entry.folder).context("the folder is gone")?;
+        if entry.grant.terms != entry.pairing.terms {
+            entry.grant.terms = entry.pairing.terms;
+            save_grant(&entry.folder, &entry.grant).context("cannot store the pod's new terms")?;
+            self.entries[place].grant = entry.grant.clone();
+            // Its processes look for a new grant by themselves too, only later.
+            let _ = announce_grant(&Folder::at(&entry.folder).ledger_file(), std::iter::empty());
+            self.changed.notify_one();
+        }
         if self.entries[place].pairing != entry.pairing {
             save(&entry.folder.join(PAIRING_FILE), &entry.pairing).context("cannot store the pairing")?;
             self.back_up(&entry);
@@ -159,6 +192,7 @@ impl Store {
     pub fn remove(&mut self, folder: &Path) -> std::io::Result<()> {
         trash::discard(folder, &self.trash)?;
         let removed: Vec<Entry> = self.entries.extract_if(.., |entry| entry.folder == folder).collect();
+        self.changed.notify_one();
         // A copy that stays is removed at the next start.
         removed.iter().for_each(|entry| drop(fs::remove_file(self.copy_of(entry))));
         Ok(())
@@ -179,7 +213,7 @@ impl Store {
 fn furnish(folder: &Path, grant: &Grant, pairing: &Pairing) -> anyhow::Result<()> {
     let layout = Folder::at(folder);
     files::folder(&layout.grant_dir(), 0o755)?;
-    files::write(&layout.grant_file(), grant.encode().as_bytes(), 0o444)?;
+    save_grant(folder, grant)?;
     files::folder(&layout.shared_dir(), 0o1777)?;
     gpuslice_ledger::create(&layout.ledger_file())?;
     Ok(save(&folder.join(PAIRING_FILE), pairing)?)
@@ -188,8 +222,12 @@ fn furnish(folder: &Path, grant: &Grant, pairing: &Pairing) -> anyhow::Result<()
 fn load(folder: &Path) -> anyhow::Result<Entry> {
     let mut pairing = Pairing::decode(&fs::read(folder.join(PAIRING_FILE))?)?;
     let grant = gpuslice_ledger::read_grant(&Folder::at(folder))?;
-    pairing.cards = grant.cards().into();
+    (pairing.cards, pairing.terms) = (grant.cards().into(), grant.terms);
     Ok(Entry { folder: folder.into(), pairing, grant, pod: None, held: false })
+}
+
+fn save_grant(folder: &Path, grant: &Grant) -> std::io::Result<()> {
+    files::write(&Folder::at(folder).grant_file(), grant.encode().as_bytes(), 0o444)
 }
 
 fn save(file: &Path, pairing: &Pairing) -> std::io::Result<()> {

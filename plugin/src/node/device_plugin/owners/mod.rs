@@ -62,7 +62,7 @@ pub fn check(resource: Resource, ids: &Ids, entries: &[Entry], holder: &Holder) 
     }
 }
 
-/// The entries again, with their pods named. The kubelet gives only names, and a name can pass to a new pod
+/// The entries again, with their pods named and their terms as annotated. The kubelet gives only names, and a name can pass to a new pod
 /// before or after the API server's news of that arrives. So a UID goes to one entry only, and stays
 /// there unless the kubelet has itself reported on another pod of that name.
 pub fn identify(entries: &[Entry], holders: &[Holder], pods: &Pods) -> Vec<Entry> {
@@ -80,6 +80,10 @@ pub fn identify(entries: &[Entry], holders: &[Holder], pods: &Pods) -> Vec<Entry
             {
                 entry.pairing.owner = Some(Owner { uid: pod.uid.clone(), cards: pod.cards });
             }
+            let own =
+                pod.filter(|pod| entry.pairing.owner.as_ref().is_some_and(|owner| owner.uid == pod.uid));
+            entry.pairing.terms =
+                entry.pairing.terms.map(|last| own.and_then(|pod| pod.terms).unwrap_or(last));
         }
         entry
     };

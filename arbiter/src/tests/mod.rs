@@ -1,0 +1,143 @@
+//! The arbiter on worked cases, and its promises in any run of events.
+
+mod promises;
+mod world;
+
+use std::time::Duration;
+
+use gpuslice_api::{Allowance, Bytes, Priority, Standing};
+
+use self::world::{Fault, Pod, World, gib};
+use crate::Event;
+
+fn borrower(memory: u64, limit: u64) -> Pod {
+    Pod::new(gib(memory), Some(gib(limit)))
+}
+
+fn lender(memory: u64) -> Pod {
+    let mut pod = Pod::new(gib(memory), None);
+    pod.terms.lend = Some(true);
+    pod
+}
+
+/// A card of 16 GiB, whose pods have each worked with these sizes for a second, one after the other.
+fn world(pods: Vec<Pod>, sizes: &[u64]) -> World {
+    let mut world = World::new(gib(16), pods);
+    for (pod, size) in sizes.iter().enumerate().filter(|(_, size)| **size > 0) {
+        world.pods[pod].work(gib(*size));
+        world.run(1.0);
+    }
+    world
+}
+
+#[test]
+fn a_quiet_card_needs_no_rounds_and_no_leases() {
+    let world = world(vec![borrower(2, 12), lender(4), Pod::new(gib(4), None)], &[1, 4, 4]);
+    assert!(world.pods.iter().all(|pod| pod.bounds.allowance == Allowance::whole(pod.bounds.memory)));
+    assert_eq!(world.next, None);
+}
+
+#[test]
+fn only_a_lenders_memory_is_leased() {
+    let mut world = world(vec![borrower(2, 16), lender(8)], &[6]);
+    assert!(!world.pods[0].bounds.is_leased());
+    world.pods[0].work(gib(14));
+    world.run(1.0);
+    assert_eq!((world.used(), world.pods[0].bounds.allowance.firm), (vec![14, 0], gib(8)));
+    world.arbiter = None;
+    world.pods[1].work(gib(8));
+    world.run(5.5);
+    assert_eq!(world.used(), [8, 8]);
+}
+
+#[test]
+fn a_budget_that_is_not_lent_is_never_touched() {
+    let world = world(vec![borrower(2, 16), Pod::new(gib(8), None)], &[9]);
+    assert_eq!((world.used(), world.pods[0].bounds.allowance.standing), (vec![0, 0], Standing::Denied));
+}
+
+#[test]
+fn an_owner_takes_from_the_idle_and_then_from_the_lowest_priority() {
+    let mut pods = vec![borrower(1, 8), borrower(1, 8), borrower(1, 8), lender(12)];
+    (pods[0].terms.priority, pods[2].terms.priority) = (Priority::Low, Priority::High);
+    let mut world = world(pods, &[5, 5, 5]);
+    world.pods[2].is_working = false;
+    world.run(1.0);
+    world.pods[3].work(gib(4));
+    world.run(1.0);
+    assert_eq!((world.used(), &world.events[..]), (vec![5, 5, 2, 4], &[][..]));
+    world.pods[3].work(gib(9));
+    world.run(1.0);
+    assert_eq!(world.used(), [1, 5, 1, 9]);
+    assert_eq!(world.events, [Event::Paused { pod: 0, needed_by: Some(3) }]);
+}
+
+#[test]
+fn idle_data_goes_in_the_order_of_its_last_use() {
+    let mut world = World::new(gib(16), vec![borrower(1, 8); 4]);
+    for pod in [1, 0, 2, 3] {
+        world.pods[pod].work(gib(5));
+        world.run(1.0);
+        world.pods[pod].is_working = false;
+        world.run(1.0);
+    }
+    assert_eq!(world.used(), [5, 1, 5, 5]);
+}
+
+#[test]
+fn a_lowered_limit_pauses_a_pod_and_a_raised_one_lets_it_go_on() {
+    let mut world = world(vec![borrower(2, 12)], &[10]);
+    for (limit, used) in [(6, 6), (12, 10)] {
+        (world.pods[0].terms.memory_limit, world.pods[0].bounds.limit) = (Some(gib(limit)), gib(limit));
+        world.run(0.5);
+        assert_eq!(world.used(), [used]);
+    }
+    assert_eq!(world.events, [Event::Paused { pod: 0, needed_by: None }]);
+}
+
+#[test]
+fn what_strangers_hold_is_not_lent_and_costs_no_owner_its_allowance() {
+    let mut world = World::new(gib(16), vec![borrower(2, 16), lender(12)]);
+    world.strangers = gib(8);
+    world.pods[0].work(gib(9));
+    world.pods[1].work(gib(12));
+    world.run(6.0);
+    assert_eq!((world.pods[0].used, world.pods[1].bounds.allowance.bytes), (Bytes::ZERO, gib(12)));
+}
+
+#[test]
+fn a_borrower_that_keeps_an_owners_memory_is_ended_in_the_stated_time() {
+    for fault in [Fault::Stopped, Fault::Lying, Fault::Truncated] {
+        let mut world = world(vec![borrower(2, 16), lender(12)], &[10]);
+        world.pods[0].fault = fault;
+        world.pods[1].work(gib(12));
+        world.run(29.0);
+        assert_eq!(world.used(), [10, 0], "{fault:?}");
+        world.run(2.0);
+        assert_eq!(world.used(), [0, 12], "{fault:?}");
+        assert_eq!(world.events.last(), Some(&Event::Overdue { pod: 0, needed_by: 1 }));
+    }
+}
+
+#[test]
+fn a_stopped_borrower_is_spared_while_others_can_give() {
+    let mut world = world(vec![borrower(1, 8), borrower(1, 8), lender(6)], &[7, 7]);
+    world.pods[0].fault = Fault::Stopped;
+    world.run(1.0);
+    world.pods[2].work(gib(6));
+    world.run(120.0);
+    assert!(world.pods.iter().all(|pod| !pod.is_evicted));
+    assert!(world.pods[2].longest_wait < Duration::from_secs(4), "{:?}", world.pods[2]);
+}
+
+#[test]
+fn an_owner_that_keeps_coming_back_stops_being_lent_from() {
+    let mut world = world(vec![borrower(2, 16), lender(12)], &[10]);
+    for _ in 0..60 {
+        world.pods[1].work(gib(12));
+        world.run(0.8);
+        world.pods[1].is_working = false;
+        world.run(1.2);
+    }
+    assert!((1..=5).contains(&world.pods[0].pauses), "{:?}", world.pods[0]);
+}
