@@ -26,7 +26,7 @@ spec:
 
 ---
 # Source: gpuslice/templates/node-rbac.yaml
-# The node plugin reads its node's pods, writes one annotation on its Node, and makes events.
+# The node plugin reads its node's pods, writes one annotation on its Node, makes events, and evicts pods.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -120,6 +120,10 @@ rules:
     verbs: [patch]
   - apiGroups: [""]
     resources: [events]
+    verbs: [create]
+  # For a borrower that does not give memory back in time, and for node.audit.evict.
+  - apiGroups: [""]
+    resources: [pods/eviction]
     verbs: [create]
 ---
 # Source: gpuslice/templates/rbac.yaml
@@ -317,6 +321,7 @@ spec:
             - --node-name=$(NODE_NAME)
             - --metrics-port=19478
             - --recover-after=5m
+            - --return-within=20s
             - --slice-size=256Mi
             - "--plugin-dir=/var/lib/kubelet/device-plugins"
             - "--pod-resources-dir=/var/lib/kubelet/pod-resources"
@@ -358,8 +363,9 @@ spec:
             runAsGroup: 0
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
-            # These two let it read and remove what a pod's users left in the pod's folder.
-            capabilities: {drop: [ALL], add: [DAC_OVERRIDE, FOWNER]}
+            # The first two let it read and remove what a pod's users left in the pod's folder. KILL lets it end
+            # a borrower that keeps its owner's memory, which it can see only in the host's pid namespace.
+            capabilities: {drop: [ALL], add: [DAC_OVERRIDE, FOWNER, KILL]}
             seccompProfile: {type: RuntimeDefault}
           # Each folder keeps its host path, because the plugin names files in them to the kubelet.
           volumeMounts:
@@ -441,6 +447,7 @@ spec:
             - "--sidecar-resources={\"limits\":{\"cpu\":\"100m\",\"memory\":\"64Mi\"},\"requests\":{\"cpu\":\"100m\",\"memory\":\"64Mi\"}}"
             - "--engine-resources={\"limits\":{\"memory\":\"4Gi\"},\"requests\":{\"cpu\":\"1\",\"memory\":\"4Gi\"}}"
             - "--toleration={\"key\":\"nvidia.com/gpu\",\"operator\":\"Exists\"}"
+            - "--max-priority=high"
             - "--policy=pack"
           env:
             - name: POD_NAME

@@ -61,6 +61,8 @@ node:
     evict: false
     # How long it must stay over its budget first.
     grace: 60s
+  # How long a borrower may take to give memory back to its owner. After that it is evicted.
+  returnWithin: 20s
   # Which cards count as healthy.
   health:
     # How long a card must go without a hardware Xid error before it is offered again.
@@ -136,6 +138,12 @@ pods:
       operator: Exists
   # The RuntimeClass of NVIDIA's runtime, where it is not the node's default. A pod's own is kept.
   runtimeClassName: ""
+  # Whether new pods lend the memory that they are not using, unless they set gpuslice.io/lend. A pod with a
+  # gpuslice.io/memory-limit lends by default either way.
+  lend: false
+  # The highest gpuslice.io/priority that a pod may have: high, normal or low. A namespace's annotation
+  # gpuslice.io/max-priority overrides it.
+  maxPriority: high
 
 # Runs pods that were written for NVIDIA's plugin, HAMi, KAI, Run:ai or Aliyun's plugin. See docs/migrating.md.
 translate:

@@ -2,6 +2,7 @@
 
 import pytest
 from kit.cluster.install import ACCESS, SLICES
+from kit.cluster.pods import memory_limit
 from kit.commands import Refused
 from kit.waiting import eventually, wait_until
 
@@ -10,6 +11,12 @@ def refusal(namespace, pod):
     with pytest.raises(Refused) as refused:
         namespace.admit(pod)
     return str(refused.value)
+
+
+def held(pod):
+    """No scheduler takes it."""
+    pod["spec"]["schedulingGates"] = [{"name": "example.com/held"}]
+    return pod
 
 
 @pytest.mark.parametrize(
@@ -78,7 +85,7 @@ def test_the_budget_is_counted_once_and_rounded_up(module_namespace, pods):
         "spec"
     ]
     limits = [container["resources"]["limits"] for container in spec["initContainers"] + spec["containers"]]
-    assert [(held.get(SLICES), held.get(ACCESS)) for held in limits] == [
+    assert [(each.get(SLICES), each.get(ACCESS)) for each in limits] == [
         ("5", None),
         (None, "1"),
         (None, "1"),
@@ -90,20 +97,57 @@ def test_the_budget_is_counted_once_and_rounded_up(module_namespace, pods):
     [({}, "memory=1Gi"), ({"memory": "1Gi"}, "memory=2Gi"), ({"memory": "1Gi"}, "memory-")],
 )
 def test_annotating_an_existing_pod_is_refused(namespace, pods, before, change):
-    pod = pods.pod("p", **before)
-    pod["spec"]["schedulingGates"] = [{"name": "example.com/held"}]
-    namespace.create(pod)
+    namespace.create(held(pods.pod("p", **before)))
     namespace.kubectl("annotate", "pod", "p", "example.com/note=allowed")
     with pytest.raises(Refused, match="take effect when a pod is created"):
-        namespace.kubectl("annotate", "--overwrite", "pod", "p", f"gpuslice.io/{change}")
+        namespace.annotate("p", change)
 
 
-def test_a_namespace_gives_a_default_budget_and_a_maximum(namespace, pods):
-    policy = ["gpuslice.io/default-memory=2Gi", "gpuslice.io/max-memory=4Gi"]
+def test_the_terms_of_an_existing_pod_may_be_edited_but_not_spoilt(namespace, pods):
+    namespace.create(held(pods.pod("p", memory="2Gi")))
+    namespace.annotate(
+        "p", "memory-limit=4Gi", "lend=false", "max-pause=1m", "priority=high", "compute-weight=5"
+    )
+    for change, cause in [
+        ("memory-limit=1Gi", "1024 MiB is less than the budget of 2048 MiB"),
+        ("memory-limit=900Gi", "more than the largest card that the pod may get"),
+        ("priority=urgent", "is not a priority"),
+        ("priorty=low", "did you mean gpuslice.io/priority?"),
+    ]:
+        with pytest.raises(Refused, match=cause):
+            namespace.annotate("p", change)
+    namespace.annotate("p", "memory-limit-", "priority-")
+
+
+def test_a_limit_above_every_card_is_refused_and_one_with_no_room_to_swap_gets_a_warning(
+    module_namespace, pods
+):
+    too_large = pods.pod("p", memory="1Gi", **{"memory-limit": "900Gi"})
+    assert "more than the largest card" in refusal(module_namespace, too_large)
+
+    def admit_strictly(host_mib):
+        pod = pods.pod(
+            "p", pods.container(resources=memory_limit(host_mib)), memory="1Gi", **{"memory-limit": "5Gi"}
+        )
+        module_namespace.create(pod, "--dry-run=server", "--warnings-as-errors")
+
+    admit_strictly(6144)
+    with pytest.raises(Refused, match="too little to swap out the 4096 MiB that it may borrow"):
+        admit_strictly(2048)
+
+
+def test_a_namespace_gives_defaults_and_maximums(namespace, pods):
+    policy = ["default-memory=2Gi", "max-memory=4Gi", "default-memory-limit=5Gi", "max-memory-limit=6Gi"]
+    policy = [f"gpuslice.io/{each}" for each in [*policy, "max-priority=normal"]]
     namespace.kubectl("annotate", "namespace", namespace.name, *policy)
-    admitted = wait_until(lambda: namespace.admit(pods.pod("p", cards="1")), "the default")
+    admitted = wait_until(lambda: namespace.create(held(pods.pod("p", cards="1"))), "the default")
     assert admitted["spec"]["initContainers"][0]["resources"]["limits"][SLICES] == "8"
-    assert "allows at most 4096 MiB" in refusal(namespace, pods.pod("p", memory="5Gi"))
+    assert admitted["metadata"]["annotations"]["gpuslice.io/memory-limit"] == "5Gi"
+    assert "allows at most 4096 MiB" in refusal(namespace, pods.pod("q", memory="5Gi"))
+    assert "allows at most normal" in refusal(namespace, pods.pod("q", priority="high"))
+    for change, cause in [("memory-limit=7Gi", "at most 6144 MiB"), ("priority=high", "at most normal")]:
+        with pytest.raises(Refused, match=cause):
+            namespace.annotate("p", change)
 
 
 def test_the_sidecar_fits_a_limit_range(namespace, pods):

@@ -25,9 +25,12 @@
 {{- with .Values.pods.runtimeClassName }}
 --runtime-class={{ . }}
 {{- end }}
+{{- if .Values.pods.lend }}
+--lend
+{{- end }}
+--max-priority={{ .Values.pods.maxPriority }}
 {{- with .Values.translate }}
 {{- if .enabled }}
---translate
 --aliyun-unit=1{{ .aliyunUnit }}
 {{- with .gpuSize }}
 --gpu-size={{ include "gpuslice.size" . }}

@@ -1,4 +1,4 @@
-# The node plugin reads its node's pods, writes one annotation on its Node, and makes events.
+# The node plugin reads its node's pods, writes one annotation on its Node, makes events, and evicts pods.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -26,11 +26,10 @@ rules:
     resourceNames: [privileged]
     verbs: [use]
   {{- end }}
-  {{- if .Values.node.audit.evict }}
+  # For a borrower that does not give memory back in time, and for node.audit.evict.
   - apiGroups: [""]
     resources: [pods/eviction]
     verbs: [create]
-  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding

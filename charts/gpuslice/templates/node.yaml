@@ -66,6 +66,7 @@ spec:
             - --node-name=$(NODE_NAME)
             - --metrics-port={{ .Values.node.metricsPort }}
             - --recover-after={{ .Values.node.health.recoverAfter }}
+            - --return-within={{ .Values.node.returnWithin }}
             {{- if not $audit.enabled }}
             - --no-audit
             {{- else if $audit.evict }}
@@ -125,8 +126,9 @@ spec:
             runAsGroup: 0
             allowPrivilegeEscalation: false
             readOnlyRootFilesystem: true
-            # These two let it read and remove what a pod's users left in the pod's folder.
-            capabilities: {drop: [ALL], add: [DAC_OVERRIDE, FOWNER]}
+            # The first two let it read and remove what a pod's users left in the pod's folder. KILL lets it end
+            # a borrower that keeps its owner's memory, which it can see only in the host's pid namespace.
+            capabilities: {drop: [ALL], add: [DAC_OVERRIDE, FOWNER{{ if $audit.enabled }}, KILL{{ end }}]}
             seccompProfile: {type: RuntimeDefault}
             {{- with .Values.node.seLinuxType }}
             # With no categories, so that every pod can read the files that the plugin makes for it.

@@ -54,6 +54,10 @@ class Namespace:
         """The object as admission leaves it. Nothing is stored."""
         return self.create(manifest, "--dry-run=server")
 
+    def annotate(self, pod: str, *changes: str) -> None:
+        """Edits a pod's gpuslice.io annotations. Each change is `name=value`, or `name-` to remove one."""
+        self.kubectl("annotate", "--overwrite", "pod", pod, *(f"gpuslice.io/{change}" for change in changes))
+
     def start(self, *pods: Object) -> None:
         """Creates pods, and waits until all their containers run."""
         for pod in pods:

@@ -52,9 +52,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let registry = metrics.registry.clone();
     let slice_size = options.injection.slice_size;
     let surroundings = Arc::new(webhook::Surroundings::default());
-    let translates = options.injection.translation.translate;
     let following = async {
-        surroundings.follow(&client, translates).await;
+        surroundings.follow(&client).await;
         Ok(())
     };
     // It listens, and so is ready, only once it knows the namespaces and the API server trusts its certificate.

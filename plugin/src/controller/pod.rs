@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 
 use gpuslice_api::names::{ANNOTATION_PREFIX, SLICES_RESOURCE};
+use gpuslice_api::{Settings, SettingsError};
 use serde::Deserialize;
 
 use crate::count;
@@ -18,6 +19,7 @@ pub struct Pod {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default)]
 pub struct Metadata {
+    pub uid: String,
     pub annotations: BTreeMap<String, String>,
 }
 
@@ -27,6 +29,7 @@ pub struct Spec {
     pub init_containers: Vec<Container>,
     pub containers: Vec<Container>,
     pub volumes: Vec<Volume>,
+    pub resources: Resources,
     pub node_name: String,
     pub node_selector: BTreeMap<String, String>,
     pub scheduler_name: String,
@@ -90,13 +93,16 @@ pub struct Volume {
     pub empty_dir: Option<serde::de::IgnoredAny>,
 }
 
-impl Pod {
+impl Metadata {
     /// The annotations that are ours, in order of name.
-    pub fn our_annotations(&self) -> impl Iterator<Item = (&str, &str)> {
-        let annotations = self.metadata.annotations.iter();
-        annotations
-            .map(|(name, value)| (name.as_str(), value.as_str()))
-            .filter(|(name, _)| name.starts_with(ANNOTATION_PREFIX))
+    pub fn ours(&self) -> impl Iterator<Item = (&str, &str)> {
+        let annotations = self.annotations.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+        annotations.filter(|(name, _)| name.starts_with(ANNOTATION_PREFIX))
+    }
+
+    /// What they say. `None` means that there are none.
+    pub fn settings(&self) -> Result<Option<Settings>, SettingsError> {
+        Settings::from_annotations(self.ours())
     }
 }
 

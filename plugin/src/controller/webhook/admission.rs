@@ -15,13 +15,18 @@ use serde_json::{Value, json};
 use super::inject::{inject, verify};
 use super::refusal::Refusal;
 use super::translate::{self, Context};
-use super::{Injection, Surroundings, copy, fit};
+use super::{Injection, Surroundings, copy, fit, terms};
 use crate::controller::metrics::{Metrics, timed};
 use crate::controller::pod::Pod;
 
 type Review = AdmissionReview<DynamicObject>;
-/// Says what to change in a pod.
-type Decide = fn(&Case) -> Result<Patch, Refusal>;
+type Decide = fn(&Case) -> Result<Consent, Refusal>;
+
+enum Consent {
+    Patch(Patch),
+    /// The pod stays as it is, and `kubectl` prints these.
+    Warnings(Vec<String>),
+}
 
 struct Case<'a> {
     pod: &'a Value,
@@ -54,34 +59,37 @@ pub fn routes(injection: Injection, surroundings: &Arc<Surroundings>, metrics: &
         .with_state(Arc::new(injection))
 }
 
-fn translate(&Case { pod, namespace, injection, surroundings, .. }: &Case) -> Result<Patch, Refusal> {
+fn translate(&Case { pod, namespace, injection, surroundings, .. }: &Case) -> Result<Consent, Refusal> {
     let (options, slice_size) = (&injection.translation, injection.slice_size);
     let default = surroundings.policy(namespace).default_memory()?;
     let patched = surroundings
         .with_nodes(|nodes| translate::translate(pod, &Context { options, slice_size, default, nodes }))?;
-    Ok(json_patch::diff(pod, &patched))
+    Ok(Consent::Patch(json_patch::diff(pod, &patched)))
 }
 
-fn mutate(&Case { pod, namespace, injection, surroundings, .. }: &Case) -> Result<Patch, Refusal> {
+fn mutate(&Case { pod, namespace, injection, surroundings, .. }: &Case) -> Result<Consent, Refusal> {
     let (mut annotated, read) = (pod.clone(), Pod::deserialize(pod)?);
     copy::restore(&mut annotated, &read);
-    surroundings.policy(namespace).complete(&mut annotated, &read)?;
+    surroundings.policy(namespace).complete(&mut annotated, &injection.defaults)?;
     let mut patched = inject(&annotated, injection)?;
     fit::fit(&mut patched, &read, &surroundings.ranges(namespace));
-    Ok(json_patch::diff(pod, &patched))
+    Ok(Consent::Patch(json_patch::diff(pod, &patched)))
 }
 
-fn validate(case: &Case) -> Result<Patch, Refusal> {
-    let pod = Pod::deserialize(case.pod)?;
-    if let Some(old) = case.old {
-        if Pod::deserialize(old)?.our_annotations().ne(pod.our_annotations()) {
-            return Err(Refusal::Changed);
-        }
-    } else {
-        verify(case.pod, case.injection)?;
-        case.surroundings.policy(case.namespace).check(&pod)?;
+fn validate(case: &Case) -> Result<Consent, Refusal> {
+    let (pod, old) = (Pod::deserialize(case.pod)?, case.old.map(Pod::deserialize).transpose()?);
+    match &old {
+        Some(old) => terms::check_edit(old, &pod)?,
+        None => verify(case.pod, case.injection)?,
     }
-    Ok(Patch::default())
+    let Some(settings) = pod.metadata.settings()? else { return Ok(Consent::Warnings(Vec::new())) };
+    let old = old.and_then(|old| old.metadata.settings().ok()?);
+    let policy = case.surroundings.policy(case.namespace);
+    policy.check(&settings, old.as_ref(), &case.injection.defaults)?;
+    if old.and_then(|old| old.terms.memory_limit) < settings.terms.memory_limit {
+        case.surroundings.with_nodes(|nodes| terms::check_size(&settings, &pod.spec, nodes))?;
+    }
+    Ok(Consent::Warnings(policy.warnings().chain(terms::warnings(&settings, &pod.spec)).collect()))
 }
 
 fn answer(
@@ -93,7 +101,7 @@ fn answer(
     let Ok(request): Result<AdmissionRequest<_>, _> = review.try_into() else {
         return AdmissionResponse::invalid("the review has no request");
     };
-    let response = AdmissionResponse::from(&request);
+    let mut response = AdmissionResponse::from(&request);
     let Some(pod) = request.object else { return response.deny("the review has no pod") };
     let (old, namespace) = (request.old_object.map(|old| json!(old)), request.namespace.unwrap_or_default());
     match decide(&Case {
@@ -103,8 +111,14 @@ fn answer(
         injection,
         surroundings,
     }) {
-        Ok(patch) if patch.is_empty() => response,
-        Ok(patch) => response.clone().with_patch(patch).unwrap_or_else(|error| response.deny(error)),
+        Ok(Consent::Warnings(warnings)) => {
+            response.warnings = Some(warnings).filter(|warnings| !warnings.is_empty());
+            response
+        }
+        Ok(Consent::Patch(patch)) if patch.is_empty() => response,
+        Ok(Consent::Patch(patch)) => {
+            response.clone().with_patch(patch).unwrap_or_else(|error| response.deny(error))
+        }
         Err(refusal) => response.deny(refusal),
     }
 }

@@ -6,11 +6,14 @@ use gpuslice_api::EngineSettings;
 use serde_json::{Value, json};
 
 use super::Injection;
-use super::edit::{list, remove};
+use super::edit::{add, list, remove};
 use super::plan::{Plan, SIDECAR, STAGE, VOLUME};
 use crate::controller::pod::Spec;
 use crate::layout::{BINARY, NO_DEVICES, Part, VISIBLE_DEVICES};
 
+/// A sidecar's variable that marks its pod as one that follows edits of its terms. Unlike an annotation, it
+/// cannot be added to a pod of an earlier release.
+pub const FOLLOWS_EDITS: &str = "GPUSLICE_FOLLOWS_EDITS";
 const STAGE_DIR: &str = "/run/gpuslice-stage";
 /// The user that our image runs as.
 const USER: i64 = 65532;
@@ -42,6 +45,7 @@ pub fn sidecar(plan: &Plan, spec: &Spec, first_chosen: &Value, injection: &Injec
         }
         sidecar["resources"] = engine_resources(engine, first_chosen, injection);
     }
+    add(&mut sidecar, "env", "name", json!({"name": FOLLOWS_EDITS, "value": "true"}));
     sidecar
 }
 

@@ -13,7 +13,7 @@ use crate::layout::{BINARY, Part};
 pub fn restore(patched: &mut Value, pod: &Pod) {
     let is_sidecar = |container: &&Container| container.name == SIDECAR && container.command == [BINARY];
     let sidecar = pod.spec.init_containers.iter().find(is_sidecar);
-    let Some(sidecar) = sidecar.filter(|_| pod.our_annotations().next().is_none()) else { return };
+    let Some(sidecar) = sidecar.filter(|_| pod.metadata.ours().next().is_none()) else { return };
     for (name, value) in sidecar.args.iter().filter_map(|arg| arg.strip_prefix("--")?.split_once('=')) {
         if Key::ALL.iter().any(|key| key.name() == name) {
             annotate(patched, &format!("{ANNOTATION_PREFIX}{name}"), &value.replace("$$", "$"));

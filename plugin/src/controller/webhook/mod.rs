@@ -3,7 +3,7 @@
 //! [`plan`] reads a pod and decides what it gets, or why it is refused. [`inject`] applies the plan, and
 //! [`admission`] answers the API server. What depends on the pod's [`surroundings`] comes before and after: the
 //! namespace's [`policy`], and the [`fit`] to its LimitRanges. A webhook of its own may first [`translate`] a pod
-//! that was written for another tool.
+//! that was written for another tool. A pod's [`terms`] are checked when it is created, and at each edit.
 
 mod admission;
 mod amount;
@@ -19,7 +19,9 @@ mod policy;
 mod preload;
 mod refusal;
 mod scheduler;
+mod stock;
 mod surroundings;
+mod terms;
 mod translate;
 
 use gpuslice_api::{Bytes, parse_size};
@@ -68,7 +70,9 @@ pub struct Injection {
     #[arg(long)]
     single_card_scheduler: Vec<String>,
     #[command(flatten)]
-    pub translation: translate::Translation,
+    defaults: policy::Defaults,
+    #[command(flatten)]
+    translation: translate::Translation,
 }
 
 fn json_object(text: &str) -> serde_json::Result<Map<String, Value>> {

@@ -41,7 +41,7 @@ pub struct Plan {
 impl Plan {
     /// The plan for a pod, which may already have been through the webhook. `None` leaves it alone.
     pub fn of(pod: &Pod, injection: &Injection) -> Result<Option<Self>, Refusal> {
-        let Some(mut settings) = Settings::from_annotations(pod.our_annotations())? else {
+        let Some(mut settings) = pod.metadata.settings()? else {
             return check_unannotated(&pod.spec).map(|()| None);
         };
         // On the host's network, a fixed port would let only one such pod run on each node.
@@ -182,7 +182,8 @@ fn check_unannotated(spec: &Spec) -> Result<(), Refusal> {
     Ok(())
 }
 
-fn choose(spec: &Spec, named: Option<&[String]>) -> Result<Vec<String>, Refusal> {
+/// The containers that get the shim.
+pub fn choose(spec: &Spec, named: Option<&[String]>) -> Result<Vec<String>, Refusal> {
     let Some(named) = named else {
         let names = spec.containers.iter().map(|container| container.name.clone());
         let names: Vec<String> = names.filter(|name| !MESH_PROXIES.contains(&name.as_str())).collect();

@@ -1,17 +1,25 @@
 //! Why a pod is refused. The user reads these in `kubectl`'s output, or in their workload's events.
 
-use gpuslice_api::{Bytes, SettingsError, SizeError};
+use gpuslice_api::{Bytes, Key, Priority, Problem, SettingsError};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {
     #[error(transparent)]
     Settings(#[from] SettingsError),
     #[error("the namespace's {name} is wrong: {cause}")]
-    Policy { name: &'static str, cause: SizeError },
+    Policy { name: &'static str, cause: Problem },
+    #[error("{}: the pod asks for {asked}, and the namespace's {name} allows at most {maximum} on a card", .key.annotation())]
+    AboveMaximum { key: Key, asked: Bytes, name: &'static str, maximum: Bytes },
     #[error(
-        "gpuslice.io/memory: the pod asks for {memory}, and the namespace's gpuslice.io/max-memory allows at most {maximum} on a card"
+        "gpuslice.io/priority: the pod asks for {}, and its namespace allows at most {}; an operator can change \
+         that with the namespace's annotation gpuslice.io/max-priority", .asked.name(), .maximum.name()
     )]
-    AboveMaximum { memory: Bytes, maximum: Bytes },
+    AbovePriority { asked: Priority, maximum: Priority },
+    #[error(
+        "gpuslice.io/memory-limit: {limit} is more than the largest card that the pod may get, which offers \
+         {largest}; write at most {}", .largest.quantity()
+    )]
+    AboveCards { limit: Bytes, largest: Bytes },
     #[error("{name} cannot be translated to gpuslice: {cause}")]
     Untranslatable { name: String, cause: String },
     #[error("this is not a pod: {0}")]
@@ -80,7 +88,10 @@ pub enum Refusal {
     #[error("the pod lacks what gpuslice adds at {0}; check whether a later admission webhook changed it")]
     Incomplete(String),
     #[error(
-        "gpuslice.io annotations take effect when a pod is created; change the pod's template, or create it again"
+        "{0} can only take effect when a pod is created; change the pod's template, or create it again. \
+         A pod with a budget takes edits of memory-limit, lend, max-pause, priority and compute-weight"
     )]
-    Changed,
+    Changed(String),
+    #[error("{0}: the pod was created under an earlier gpuslice, and cannot follow an edit; create it again")]
+    Outdated(String),
 }

@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::watch;
 
 use super::policy::Policy;
-use super::translate::Stock;
+use super::stock::Stock;
 use crate::mirror::{Change, mirror};
 
 /// Summaries of one kind, by namespace and name. There is none until the first list.
@@ -25,23 +25,15 @@ pub struct Surroundings {
 }
 
 impl Surroundings {
-    /// Follows the cluster for ever. Only a translation needs the nodes.
-    pub async fn follow(&self, client: &Client, with_nodes: bool) {
-        let nodes = async {
-            if with_nodes {
-                keep("nodes' cards", client, &self.nodes, |node: PartialObjectMeta<Node>| {
-                    Stock::of(node.metadata)
-                })
-                .await;
-            }
-            self.nodes.send_replace(Some(BTreeMap::new()));
-        };
+    /// Follows the cluster for ever.
+    pub async fn follow(&self, client: &Client) {
+        let stock = |node: PartialObjectMeta<Node>| Stock::of(node.metadata);
         let policy = |namespace: PartialObjectMeta<Namespace>| Policy::of(namespace.annotations());
         let items = |range: LimitRange| range.spec.map(|spec| spec.limits).unwrap_or_default();
         tokio::join!(
             keep("namespaces", client, &self.policies, policy),
             keep("LimitRanges", client, &self.ranges, items),
-            nodes,
+            keep("nodes' cards", client, &self.nodes, stock),
         );
     }
 

@@ -14,9 +14,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use self::asks::{ALIYUN, Amount, Ask, RESOURCES};
-pub use self::size::Stock;
 use super::edit::{add, annotate, list, remove, withdraw};
 use super::refusal::Refusal;
+use super::stock::{self, Stock};
 use crate::controller::pod::Pod;
 
 /// The schedulers that come with those tools.
@@ -25,9 +25,6 @@ const SCHEDULERS: [&str; 3] = ["hami-scheduler", "kai-scheduler", "runai-schedul
 /// What the operator chose for translated pods.
 #[derive(clap::Args)]
 pub struct Translation {
-    /// Follow the nodes' cards, to translate other tools' requests
-    #[arg(long)]
-    pub translate: bool,
     /// The budget that a bare nvidia.com/gpu stands for, in place of a whole card
     #[arg(long, value_parser = parse_budget)]
     gpu_size: Option<Bytes>,
@@ -112,7 +109,7 @@ fn bytes(ask: &Ask, pod: &Pod, placement: &Placement, context: &Context) -> Resu
         (Amount::Card, None) => 1.0,
         (Amount::Part(part), _) => part,
     };
-    let whole = size::whole(context.nodes, &pod.spec.node_selector, placement);
+    let whole = size::whole(stock::sizes(context.nodes, &pod.spec, placement));
     let whole = whole.or_else(|cause| context.options.card_size.ok_or_else(|| refuse(ask.source, &cause)))?;
     // Down, so that two halves fit one card.
     let slices = (whole.get() as f64 * part / context.slice_size.get() as f64 + 1e-9) as u64;

@@ -1,20 +1,10 @@
 //! Pods in the forms of the other tools' examples, on a node with a T4 of 15 GiB and one with an A100 of 40.
 
 use clap::{Args, Command, FromArgMatches};
-use gpuslice_api::CardUuid;
 
 use super::super::golden::injection;
 use super::super::inject::inject;
 use super::*;
-use crate::records::{CardOffer, NodeRecord};
-
-fn stock(model: &str, gib: u64) -> Stock {
-    let card =
-        CardOffer { uuid: CardUuid([0; 16]), slices: 0, whole: gib * 4, model: model.into(), note: None };
-    let record = NodeRecord::new(Bytes::mib(256), vec![card], Default::default()).encode();
-    let node = json!({"labels": {"pool": model}, "annotations": {NodeRecord::ANNOTATION: record}});
-    Stock::of(serde_json::from_value(node).unwrap()).unwrap()
-}
 
 /// Its containers `c0`, `c1` and so on have these limits, and it selects the A100's node.
 fn pod(annotations: Value, limits: &[Value]) -> Value {
@@ -26,8 +16,10 @@ fn pod(annotations: Value, limits: &[Value]) -> Value {
 fn translated(pod: &Value, flags: &[&str]) -> Result<Value, String> {
     let matches =
         Translation::augment_args(Command::new("test").no_binary_name(true)).get_matches_from(flags);
-    let (options, nodes) =
-        (Translation::from_arg_matches(&matches).unwrap(), [stock("T4", 15), stock("A100", 40)]);
+    let (options, nodes) = (
+        Translation::from_arg_matches(&matches).unwrap(),
+        [Stock::with_card("T4", 15), Stock::with_card("A100", 40)],
+    );
     let context =
         Context { options: &options, slice_size: Bytes::mib(256), default: None, nodes: &nodes.each_ref() };
     let patched = translate(pod, &context).map_err(|refusal| refusal.to_string())?;
