@@ -110,6 +110,9 @@ scheduler:
   # pack: the fullest card with room, which keeps the largest rooms for the largest pods.
   # spread: the emptiest, which leaves each pod the most compute.
   policy: pack
+  # How many times a card's size the limits of its pods may add up to, such as 4. A pod with no
+  # gpuslice.io/memory-limit counts with its budget. 0 means no bound.
+  maxLimitRatio: 0
   # Its image, which must have kube-scheduler on its PATH.
   image:
     # Kubernetes' own, or your mirror of it.

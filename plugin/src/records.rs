@@ -13,7 +13,9 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
 
-use gpuslice_api::{Bytes, CardUuid, FormatError, GrantError, Key, MAX_CARDS, Placement, decode_stored};
+use gpuslice_api::{
+    Bytes, CardUuid, FormatError, GrantError, Key, MAX_CARDS, Placement, Terms, decode_stored,
+};
 use serde::{Deserialize, Serialize};
 
 /// The format that this build writes, and the only one that it reads. New fields need no new version.
@@ -40,6 +42,9 @@ pub struct CardOffer {
     /// What it would offer if it were healthy and had no strangers. Zero is unknown.
     #[serde(default)]
     pub whole: u64,
+    /// Roughly how many slices' worth is really in use. It lags, and only guides placement.
+    #[serde(default)]
+    pub used: u64,
     /// The driver's name for it. Empty is unknown.
     #[serde(default)]
     pub model: String,
@@ -95,6 +100,15 @@ pub fn placement(annotations: &BTreeMap<String, String>) -> Placement {
     Placement::of(|name| annotations.get(name).map(String::as_str))
 }
 
+/// A pod's terms. One that cannot be read keeps its default.
+pub fn terms(annotations: &BTreeMap<String, String>) -> Terms {
+    let mut terms = Terms::default();
+    for key in Terms::KEYS {
+        _ = annotations.get(&key.annotation()).map(|text| terms.set(key, text));
+    }
+    terms
+}
+
 impl FromStr for Plan {
     type Err = GrantError;
 
@@ -129,7 +143,8 @@ mod tests {
             r#"{{"version":1,"sliceSize":268435456,"later":0,
                 "cards":[{{"uuid":"{CARD}","slices":30}}],"given":{{"uid":["{CARD}"]}}}}"#
         );
-        let cards = vec![CardOffer { uuid: CARD, slices: 30, whole: 0, model: String::new(), note: None }];
+        let cards =
+            vec![CardOffer { uuid: CARD, slices: 30, whole: 0, used: 0, model: String::new(), note: None }];
         let record = NodeRecord::new(Bytes::mib(256), cards, [("uid".into(), vec![CARD])].into());
         assert_eq!(NodeRecord::decode(&text).unwrap(), record);
         assert_eq!(NodeRecord::decode(&record.encode()).unwrap(), record);

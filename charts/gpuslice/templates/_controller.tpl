@@ -41,6 +41,9 @@
 {{- end }}
 {{- end }}
 --policy={{ .Values.scheduler.policy }}
+{{- with .Values.scheduler.maxLimitRatio }}
+--max-limit-ratio={{ . }}
+{{- end }}
 {{- with .Values.scheduler.others }}
 {{- if .callingExtender }}
 --others-port={{ .port }}

@@ -50,8 +50,8 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let client = kube::Client::try_default().await.context("cannot find the API server")?;
     let metrics = Metrics::new()?;
     let registry = metrics.registry.clone();
-    let slice_size = options.injection.slice_size;
-    let surroundings = Arc::new(webhook::Surroundings::default());
+    let placed = options.placement.placed(options.injection.slice_size);
+    let surroundings = Arc::new(webhook::Surroundings::new(placed.clone()));
     let following = async {
         surroundings.follow(&client).await;
         Ok(())
@@ -76,7 +76,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     tokio::try_join!(
         webhooks,
         following,
-        extender::run(client.clone(), &options.name, slice_size, options.placement, &metrics),
+        extender::run(client.clone(), &options.name, placed, options.placement, &metrics),
         scrape::serve(options.own_metrics_port, axum::Router::new(), move || Ok(registry.clone())),
     )?;
     Ok(())

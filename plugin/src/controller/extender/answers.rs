@@ -7,8 +7,9 @@ use std::time::Instant;
 use gpuslice_api::Bytes;
 use serde::Serialize;
 
+use super::card::{Lack, Need};
 use super::cluster::Cluster;
-use super::rooms::{Claim, MAX_SCORE, Need, Policy, Preference};
+use super::rooms::{Claim, Crowd, MAX_SCORE, Policy, Preference};
 use super::summary::{NoCards, PodSummary};
 
 /// With the chart's weight of 2, this outweighs the scheduler's own score for how full a node is.
@@ -30,7 +31,7 @@ pub struct Score<'a> {
 /// The pods that the scheduler would evict from one node. They are passed back unread.
 pub type Victims = serde_json::Value;
 
-/// All nodes that are short of room get one reason, as the pod's event lists each distinct reason.
+/// All nodes that lack the same get one reason, as the pod's event lists each distinct reason.
 pub fn filter<'a>(cluster: &Cluster, pod: &Claim, names: &[&'a str]) -> Filtered<'a> {
     let need = pod.need;
     let (mut fitting, mut short, mut failed, mut largest) = (Vec::new(), Vec::new(), Vec::new(), None);
@@ -39,20 +40,39 @@ pub fn filter<'a>(cluster: &Cluster, pod: &Claim, names: &[&'a str]) -> Filtered
         let node =
             cluster.node(name).ok_or(NoCards::Absent).and_then(|node| node.no_cards().map_or(Ok(node), Err));
         match node.map(|node| cluster.rooms_for(&node.rooms, &pod.tenant)) {
-            Ok(rooms) if rooms.fit(need) => fitting.push(name),
-            Ok(rooms) => {
-                largest = largest.max(rooms.largest(need.cards));
-                short.push(name);
-            }
+            Ok(rooms) => match rooms.lack(need) {
+                None => fitting.push(name),
+                Some(lack) => {
+                    largest = largest.max(rooms.largest(need.cards).filter(|_| lack == Lack::Room));
+                    short.push((name, lack));
+                }
+            },
             Err(why) => {
                 failed.push((name, reasons.entry(why).or_insert_with(|| why.to_string().into()).clone()))
             }
         }
     }
     let among = if pod.tenant.placement.is_choosy() { " among the models that it allows" } else { "" };
-    let reason: Rc<str> = (shortfall(need, largest, cluster.slice_size) + among).into();
-    failed.extend(short.into_iter().map(|name| (name, reason.clone())));
+    let mut reasons = BTreeMap::<Lack, Rc<str>>::new();
+    for (name, lack) in short {
+        let new = || (reason(lack, need, largest, cluster.slice_size) + among).into();
+        failed.push((name, reasons.entry(lack).or_insert_with(new).clone()));
+    }
     Filtered { fitting, failed }
+}
+
+/// Why a pod cannot go to the nodes that have this `lack`.
+pub fn reason(lack: Lack, need: Need, largest: Option<u64>, slice_size: Bytes) -> String {
+    let limit = slice_size.times(need.slices).max(need.limit.unwrap_or_default()).get() >> 20;
+    match lack {
+        Lack::Room => shortfall(need, largest, slice_size),
+        Lack::Size => format!("the pod's memory-limit of {limit}Mi is larger than each card that has room"),
+        Lack::Limits => {
+            format!(
+                "the pod's limit of {limit}Mi would exceed scheduler.maxLimitRatio on each card that has room"
+            )
+        }
+    }
 }
 
 /// Says what a pod needs, and the `largest` room that there is on as many cards of one node.
@@ -67,7 +87,7 @@ pub fn shortfall(need: Need, largest: Option<u64>, slice_size: Bytes) -> String 
     format!("the pod needs {} on {cards}, and {room}", size(need.slices))
 }
 
-/// If the nodes' cards differ in how many of the pod's replicas they have, only those with the fewest score.
+/// If the nodes' cards differ in how crowded they are for the pod, only the least crowded score.
 pub fn prioritize<'a>(cluster: &Cluster, pod: &Claim, policy: Policy, names: &[&'a str]) -> Vec<Score<'a>> {
     let preference = Preference::of(&pod.tenant, policy);
     let rate = |host| {
@@ -77,7 +97,7 @@ pub fn prioritize<'a>(cluster: &Cluster, pod: &Claim, policy: Policy, names: &[&
     let rated: Vec<_> = names.iter().map(|&host| rate(host)).collect();
     let crowds = || rated.iter().flatten().map(|(crowd, _)| *crowd);
     let (least, most) = (crowds().min(), crowds().max());
-    let score = |rating: &Option<(usize, u64)>| match *rating {
+    let score = |rating: &Option<(Crowd, u64)>| match *rating {
         Some((_, score)) if least == most => score,
         Some((crowd, score)) if Some(crowd) == least => APART + score * (MAX_SCORE - APART) / MAX_SCORE,
         Some(_) | None => 0,
@@ -106,7 +126,9 @@ pub fn preempt(cluster: &mut Cluster, pod: &PodSummary, candidates: &mut BTreeMa
 mod tests {
     use serde_json::json;
 
-    use super::super::fixtures::{claim, cluster, need, node, pod, record, running, summary};
+    use super::super::fixtures::{
+        borrowing, bounded_cluster, claim, cluster, listed, need, node, plan, pod, record, running, summary,
+    };
     use super::*;
     use crate::records::NodeRecord;
 
@@ -168,6 +190,72 @@ mod tests {
         };
         assert!(failed("card-models")[0].1.ends_with("room is 2048Mi among the models that it allows"));
         assert!(failed("avoid-card-models").is_empty());
+    }
+
+    #[test]
+    fn a_borrower_needs_a_card_as_large_as_its_limit_and_within_the_bound() {
+        let mut released = record(&[90]);
+        released.cards[0].whole = 0;
+        let nodes = [
+            node("small", &[20]),
+            node("bound", &[30]),
+            node("mixed", &[20, 30]),
+            listed("released", &released),
+        ];
+        let pods = [borrowing(running("p", 4, "bound", &[0]), 30)];
+        let cluster = bounded_cluster(Some(1.5), &nodes, &pods);
+        let names = ["small", "bound", "mixed", "released"];
+        let new = summary(&borrowing(pod("new", need(4, 1)), 24)).claim;
+        let Filtered { fitting, failed } = filter(&cluster, &new, &names);
+        let failed = BTreeMap::from_iter(failed);
+        assert_eq!(fitting, ["mixed"]);
+        assert_eq!(cluster.node("mixed").unwrap().rooms.choose(new.need, Policy::Pack), Some(plan(&[1])));
+        assert_eq!(
+            &*failed["small"],
+            "the pod's memory-limit of 6144Mi is larger than each card that has room"
+        );
+        assert!(failed["released"] == failed["small"] && failed["bound"].contains("scheduler.maxLimitRatio"));
+        let takes = |slices| filter(&cluster, &claim(slices, 1), &names).fitting.contains(&"bound");
+        assert_eq!([15, 16].map(takes), [true, false]);
+    }
+
+    /// The node that scores best for the pod under `pack`, of two with a card of 30 slices and so many in use.
+    fn best(new: &serde_json::Value, pods: &[serde_json::Value], used: [u64; 2]) -> &'static str {
+        let nodes = [("a", used[0]), ("b", used[1])].map(|(name, used)| {
+            let mut record = record(&[30]);
+            record.cards[0].used = used;
+            listed(name, &record)
+        });
+        let scores = prioritize(&cluster(&nodes, pods), &summary(new).claim, Policy::Pack, &["a", "b"]);
+        assert_ne!(scores[0].score, scores[1].score);
+        scores.iter().max_by_key(|score| score.score).unwrap().host
+    }
+
+    #[test]
+    fn borrowers_are_packed_until_they_would_compete_and_then_go_where_least_is_asked_and_used() {
+        let on = |name, node, limit| borrowing(running(name, 4, node, &[0]), limit);
+        let new = borrowing(pod("new", need(4, 1)), 15);
+        assert_eq!(best(&new, &[on("p", "a", 15)], [15, 0]), "a");
+        assert_eq!(best(&new, &[on("p", "a", 16)], [0, 0]), "b");
+        let crowded = [on("p", "a", 20), on("q", "a", 20), on("r", "b", 30)];
+        assert_eq!([[0, 0], [0, 30]].map(|used| best(&new, &crowded, used)), ["b", "a"]);
+        // What a pod does not lend is as good as used.
+        assert_eq!(best(&new, &[running("p", 20, "a", &[0]), on("q", "b", 20)], [0, 0]), "b");
+        let mut packed = new.clone();
+        packed["metadata"]["annotations"]["gpuslice.io/placement"] = "pack".into();
+        assert_eq!(best(&packed, &crowded, [30, 0]), "a");
+    }
+
+    #[test]
+    fn urgent_pods_avoid_each_other_and_no_others_do() {
+        let urgent = |mut pod: serde_json::Value| {
+            pod["metadata"]["annotations"]["gpuslice.io/priority"] = "high".into();
+            pod
+        };
+        let (new, held) = (pod("new", need(4, 1)), running("p", 20, "a", &[0]));
+        assert_eq!(best(&urgent(new.clone()), &[urgent(held.clone())], [0, 0]), "b");
+        assert_eq!(best(&new, &[urgent(held.clone())], [0, 0]), "a");
+        assert_eq!(best(&urgent(new), &[held], [0, 0]), "a");
     }
 
     #[test]

@@ -14,7 +14,8 @@ use tokio::sync::{Mutex as Queue, OwnedMutexGuard};
 use tokio::time::{sleep, timeout};
 
 use super::Extender;
-use super::answers::shortfall;
+use super::answers::reason;
+use super::card::Lack;
 use super::rooms::{Claim, Claims, Preference, Rooms};
 use super::summary::{ApiPod, NoCards, NodeSummary, PodSummary, UNFINISHED, pod_resource};
 use crate::records::Plan;
@@ -123,7 +124,9 @@ async fn read_rooms(extender: &Extender, order: &Order) -> Result<Rooms, BindErr
     }
     claims.extend(pods.items.into_iter().filter_map(PodSummary::of).map(|pod| (pod.id.uid, pod.claim)));
     claims.remove(&order.pod_uid);
-    Ok(Rooms::of(&NodeSummary::of(node.metadata).record(extender.cluster().slice_size)?, &claims))
+    let cluster = extender.cluster();
+    Ok(Rooms::of(&NodeSummary::of(node.metadata).record(cluster.slice_size)?, &claims)
+        .bounded(cluster.max_limit_ratio))
 }
 
 fn choose(extender: &Extender, rooms: &Rooms, pod: &Claim) -> Result<Plan, BindError> {
@@ -132,7 +135,13 @@ fn choose(extender: &Extender, rooms: &Rooms, pod: &Claim) -> Result<Plan, BindE
         Some(plan) if rooms.would_confuse(need, &plan) => Err(BindError::Confusable),
         Some(plan) => Ok(plan),
         None => {
-            Err(BindError::NoRoom(shortfall(need, rooms.largest(need.cards), extender.cluster().slice_size)))
+            let lack = rooms.lack(need).unwrap_or(Lack::Room);
+            Err(BindError::NoRoom(reason(
+                lack,
+                need,
+                rooms.largest(need.cards),
+                extender.cluster().slice_size,
+            )))
         }
     }
 }

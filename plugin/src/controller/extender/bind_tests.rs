@@ -8,7 +8,7 @@ use kube::Client;
 use serde_json::Value;
 
 use super::super::fixtures::{SLICE, need, node, plan, pod, running};
-use super::super::{Cluster, Leader, Metrics, Policy};
+use super::super::{Cluster, Leader, Metrics, Placed, Policy};
 use super::*;
 
 /// One node, `a`, with two cards of 30 slices.
@@ -69,7 +69,7 @@ fn start(pods: Vec<Value>) -> (Extender, Shared) {
     let extender = Extender {
         leader: Leader::new(&client, "gpuslice", "us"),
         policy: Policy::Pack,
-        cluster: Mutex::new(Cluster::new(SLICE)),
+        placed: Placed::of(Cluster::new(SLICE, None)),
         turns: Turns::default(),
         metrics: Metrics::new().unwrap(),
         client,

@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 
 use gpuslice_api::Bytes;
 
-use super::rooms::{Claim, Claims, Need, Rooms};
+use super::card::Need;
+use super::rooms::{Claim, Claims, Rooms};
 use super::summary::{NoCards, NodeSummary, PodSummary};
 use super::tenant::{PodName, Tenant};
 use crate::records::NodeRecord;
@@ -19,6 +20,8 @@ const KEEP: Duration = Duration::from_secs(360);
 
 pub struct Cluster {
     pub slice_size: Bytes,
+    /// How many times a card's size its pods' limits may add up to.
+    pub max_limit_ratio: Option<f64>,
     nodes: HashMap<String, Node>,
     /// Unbound pods that the scheduler found [`PodSummary::starved`], by UID.
     pub starved: HashMap<String, (PodName, Need)>,
@@ -48,6 +51,7 @@ struct Kept {
 
 pub struct Node {
     record: Result<NodeRecord, NoCards>,
+    max_limit_ratio: Option<f64>,
     claims: Claims,
     /// Bindings that this replica sent and the watch has not shown yet, by UID.
     sent: HashMap<String, (Claim, Instant)>,
@@ -58,9 +62,17 @@ pub struct Node {
 }
 
 impl Node {
-    fn new() -> Self {
+    fn new(max_limit_ratio: Option<f64>) -> Self {
         let (claims, sent, rooms) = Default::default();
-        Self { record: Err(NoCards::Absent), claims, sent, rooms, lowest: i32::MAX, changed: Instant::now() }
+        Self {
+            record: Err(NoCards::Absent),
+            max_limit_ratio,
+            claims,
+            sent,
+            rooms,
+            lowest: i32::MAX,
+            changed: Instant::now(),
+        }
     }
 
     pub fn no_cards(&self) -> Option<NoCards> {
@@ -78,7 +90,10 @@ impl Node {
     /// The rooms that it would have without some pods.
     pub fn rooms_without(&self, is_gone: impl Fn(&str) -> bool) -> Rooms {
         let claims = self.claims.iter().chain(self.sent()).filter(|(uid, _)| !is_gone(uid));
-        self.record.as_ref().map(|record| Rooms::of(record, claims)).unwrap_or_default()
+        self.record
+            .as_ref()
+            .map(|record| Rooms::of(record, claims).bounded(self.max_limit_ratio))
+            .unwrap_or_default()
     }
 
     fn edit(&mut self, change: impl FnOnce(&mut Self)) {
@@ -91,10 +106,11 @@ impl Node {
 }
 
 impl Cluster {
-    pub fn new(slice_size: Bytes) -> Self {
+    pub fn new(slice_size: Bytes, max_limit_ratio: Option<f64>) -> Self {
         let (nodes, starved, refused, unpatched, hopes, kept) = Default::default();
         Self {
             slice_size,
+            max_limit_ratio,
             nodes,
             starved,
             refused,
@@ -249,7 +265,7 @@ impl Cluster {
     }
 
     fn edit(&mut self, name: &str, change: impl FnOnce(&mut Node)) {
-        self.nodes.entry(name.into()).or_insert_with(Node::new).edit(change);
+        self.nodes.entry(name.into()).or_insert_with(|| Node::new(self.max_limit_ratio)).edit(change);
     }
 }
 

@@ -5,15 +5,16 @@ use std::collections::BTreeMap;
 use gpuslice_api::{Bytes, CardUuid};
 use serde_json::{Value, json};
 
+use super::card::Need;
 use super::cluster::Cluster;
-use super::rooms::{Claim, Need};
+use super::rooms::Claim;
 use super::summary::{NodeSummary, PodSummary};
 use crate::records::{CardOffer, NodeRecord, Plan};
 
 pub const SLICE: Bytes = Bytes::mib(256);
 
 pub fn need(slices: u64, cards: usize) -> Need {
-    Need { slices, cards }
+    Need { slices, cards, limit: None }
 }
 
 pub fn plan(cards: &[u8]) -> Plan {
@@ -25,6 +26,7 @@ pub fn record(offers: &[u64]) -> NodeRecord {
         uuid: CardUuid([number; 16]),
         slices: *slices,
         whole: *slices,
+        used: 0,
         model: format!("Model {number}"),
         note: None,
     };
@@ -32,7 +34,11 @@ pub fn record(offers: &[u64]) -> NodeRecord {
 }
 
 pub fn node(name: &str, offers: &[u64]) -> Value {
-    json!({"metadata": {"name": name, "annotations": {NodeRecord::ANNOTATION: record(offers).encode()}}})
+    listed(name, &record(offers))
+}
+
+pub fn listed(name: &str, record: &NodeRecord) -> Value {
+    json!({"metadata": {"name": name, "annotations": {NodeRecord::ANNOTATION: record.encode()}}})
 }
 
 /// A pod as the webhook leaves it. Its UID is its name.
@@ -69,8 +75,18 @@ pub fn node_summary(node: &Value) -> NodeSummary {
     NodeSummary::of(serde_json::from_value(node["metadata"].clone()).unwrap())
 }
 
+/// The pod with a `memory-limit` of so many slices.
+pub fn borrowing(mut pod: Value, limit: u64) -> Value {
+    pod["metadata"]["annotations"]["gpuslice.io/memory-limit"] = SLICE.times(limit).quantity().into();
+    pod
+}
+
 pub fn cluster(nodes: &[Value], pods: &[Value]) -> Cluster {
-    let mut cluster = Cluster::new(SLICE);
+    bounded_cluster(None, nodes, pods)
+}
+
+pub fn bounded_cluster(max_limit_ratio: Option<f64>, nodes: &[Value], pods: &[Value]) -> Cluster {
+    let mut cluster = Cluster::new(SLICE, max_limit_ratio);
     cluster.replace_nodes(nodes.iter().map(node_summary).collect());
     cluster.replace_pods(pods.iter().map(summary).collect());
     cluster

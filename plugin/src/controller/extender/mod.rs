@@ -10,6 +10,7 @@
 
 mod answers;
 mod bind;
+mod card;
 mod cluster;
 mod events;
 #[cfg(test)]
@@ -18,6 +19,7 @@ mod follow;
 mod leader;
 pub mod overview;
 mod pending;
+mod placed;
 mod preemption;
 mod rooms;
 mod routes;
@@ -27,7 +29,7 @@ mod unpatched;
 mod victims;
 
 use std::net::{Ipv4Addr, SocketAddr};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, MutexGuard};
 
 use axum::middleware::from_fn_with_state;
 use gpuslice_api::Bytes;
@@ -36,6 +38,7 @@ use kube::Client;
 use self::bind::Turns;
 use self::cluster::Cluster;
 use self::leader::Leader;
+pub use self::placed::{Overreach, Placed};
 use self::rooms::Policy;
 use super::certificate::Certificate;
 use super::metrics::Metrics;
@@ -48,6 +51,9 @@ pub struct Options {
     /// How to choose among the cards that have room
     #[arg(long, value_enum, default_value = "pack")]
     policy: Policy,
+    /// How many times a card's size the limits of its pods may add up to
+    #[arg(long, value_parser = parse_ratio)]
+    max_limit_ratio: Option<f64>,
     /// The pod that this replica and its scheduler run in
     #[arg(long, default_value = "")]
     pod_name: String,
@@ -59,11 +65,22 @@ pub struct Options {
     others_port: Option<u16>,
 }
 
+impl Options {
+    /// An empty picture, for [`run`] to fill.
+    pub fn placed(&self, slice_size: Bytes) -> Placed {
+        Placed::of(Cluster::new(slice_size, self.max_limit_ratio))
+    }
+}
+
+fn parse_ratio(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|ratio| *ratio >= 1.0).ok_or("write a number of at least 1")
+}
+
 /// What the routes and the loops share.
 struct Extender {
     client: Client,
     policy: Policy,
-    cluster: Mutex<Cluster>,
+    placed: Placed,
     leader: Leader,
     turns: Turns,
     metrics: Metrics,
@@ -71,7 +88,7 @@ struct Extender {
 
 impl Extender {
     fn cluster(&self) -> MutexGuard<'_, Cluster> {
-        self.cluster.lock().unwrap_or_else(PoisonError::into_inner)
+        self.placed.lock()
     }
 }
 
@@ -79,14 +96,14 @@ impl Extender {
 pub async fn run(
     client: Client,
     name: &str,
-    slice_size: Bytes,
+    placed: Placed,
     options: Options,
     metrics: &Metrics,
 ) -> anyhow::Result<()> {
     let extender = Arc::new(Extender {
         leader: Leader::new(&client, name, &options.pod_name),
         policy: options.policy,
-        cluster: Mutex::new(Cluster::new(slice_size)),
+        placed,
         turns: Turns::default(),
         metrics: metrics.clone(),
         client,

@@ -7,6 +7,7 @@ use std::sync::Arc;
 
 use gpuslice_api::{CardUuid, Packing};
 
+use super::card::{Card, Lack, Need};
 use super::tenant::Tenant;
 use crate::records::{NodeRecord, Plan};
 
@@ -26,39 +27,35 @@ pub enum Policy {
 #[derive(Clone, Copy)]
 pub struct Preference<'a> {
     policy: Policy,
-    /// Before the policy, cards with the fewest pods of this workload come first.
-    apart_from: Option<&'a str>,
+    /// Before the policy, the cards that are least crowded for this pod come first.
+    apart: Option<&'a Tenant>,
 }
 
+/// What a pod would meet on its cards, the weightiest first: urgent pods if it is one, its own replicas, which
+/// would fail with it, and the [pressure](Card::pressure) of borrowers.
+pub type Crowd = [u64; 3];
+
 impl<'a> Preference<'a> {
-    /// Replicas on one card would fail together, so they are kept apart unless they ask to be packed.
     pub fn of(pod: &'a Tenant, default: Policy) -> Self {
         match pod.placement.packing {
             Some(Packing::Pack) => Policy::Pack.into(),
-            Some(Packing::Spread) => Self { policy: Policy::Spread, apart_from: pod.workload.as_deref() },
-            None => Self { policy: default, apart_from: pod.workload.as_deref() },
+            Some(Packing::Spread) => Self { policy: Policy::Spread, apart: Some(pod) },
+            None => Self { policy: default, apart: Some(pod) },
         }
+    }
+
+    fn crowd(self, card: &Card, need: Need) -> Crowd {
+        let Some(pod) = self.apart else { return Crowd::default() };
+        let others = || card.held.iter().map(|share| &share.tenant);
+        let urgent = others().filter(|other| pod.is_urgent && other.is_urgent);
+        let replicas = others().filter(|other| pod.workload.is_some() && other.workload == pod.workload);
+        [urgent.count() as u64, replicas.count() as u64, card.pressure(need)]
     }
 }
 
 impl From<Policy> for Preference<'_> {
     fn from(policy: Policy) -> Self {
-        Self { policy, apart_from: None }
-    }
-}
-
-/// What a pod asks for. Neither figure is zero.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Need {
-    /// On each card.
-    pub slices: u64,
-    pub cards: usize,
-}
-
-impl Need {
-    /// All that the node plugin is told of a pod.
-    fn total(self) -> u64 {
-        self.slices.saturating_mul(self.cards as u64)
+        Self { policy, apart: None }
     }
 }
 
@@ -76,24 +73,6 @@ pub struct Claim {
 /// By the pod's UID.
 pub type Claims = HashMap<String, Claim>;
 
-#[derive(Clone, Debug)]
-pub struct Card {
-    pub uuid: CardUuid,
-    model: String,
-    offered: u64,
-    pub free: u64,
-    /// The pods on it, and the slices that each has of it.
-    pub held: Vec<(Arc<Tenant>, u64)>,
-}
-
-impl Card {
-    fn crowd(&self, preference: Preference) -> usize {
-        let of =
-            |workload| self.held.iter().filter(|(pod, _)| pod.workload.as_deref() == Some(workload)).count();
-        preference.apart_from.map_or(0, of)
-    }
-}
-
 /// One node's cards, roomiest first.
 #[derive(Clone, Debug, Default)]
 pub struct Rooms {
@@ -103,13 +82,7 @@ pub struct Rooms {
 
 impl Rooms {
     pub fn of<'a>(record: &NodeRecord, claims: impl IntoIterator<Item = (&'a String, &'a Claim)>) -> Self {
-        let cards = record.cards.iter().map(|card| Card {
-            uuid: card.uuid,
-            model: card.model.clone(),
-            offered: card.slices,
-            free: card.slices,
-            held: Vec::new(),
-        });
+        let cards = record.cards.iter().map(|offer| Card::of(offer, record.slice_size));
         let mut rooms = Self { cards: cards.collect(), unadmitted: Vec::new() };
         let mut unplanned = Vec::new();
         for (uid, claim) in claims {
@@ -126,12 +99,20 @@ impl Rooms {
         unplanned.sort_by_key(|claim| Reverse((claim.need.slices, claim.need.cards)));
         for claim in unplanned {
             rooms.sort();
-            if let Some(plan) = rooms.choose(claim.need, Policy::Pack) {
+            if let Some(plan) = rooms.choose(Need { limit: None, ..claim.need }, Policy::Pack) {
                 rooms.take(&plan.0, claim);
             }
         }
         rooms.sort();
         rooms
+    }
+
+    /// With the operator's bound, if any, on the sum of each card's limits.
+    pub fn bounded(mut self, max_limit_ratio: Option<f64>) -> Self {
+        if let Some(ratio) = max_limit_ratio {
+            self.cards.iter_mut().for_each(|card| card.bound_limits(ratio));
+        }
+        self
     }
 
     pub fn cards(&self) -> &[Card] {
@@ -161,7 +142,16 @@ impl Rooms {
     }
 
     pub fn fit(&self, need: Need) -> bool {
-        self.largest(need.cards) >= Some(need.slices)
+        self.lack(need).is_none()
+    }
+
+    /// What keeps a pod off this node, if anything does.
+    pub fn lack(&self, need: Need) -> Option<Lack> {
+        if self.largest(need.cards) < Some(need.slices) {
+            return Some(Lack::Room);
+        }
+        let lacks = || self.cards.iter().map(|card| card.lack(need));
+        lacks().filter(Option::is_none).nth(need.cards - 1).unwrap_or_else(|| lacks().flatten().max())
     }
 
     pub fn choose<'a>(&self, need: Need, preference: impl Into<Preference<'a>>) -> Option<Plan> {
@@ -184,9 +174,10 @@ impl Rooms {
         }
     }
 
-    /// How many pods of the same workload the chosen cards have.
-    pub fn crowd(&self, need: Need, preference: Preference) -> Option<usize> {
-        Some(self.chosen(need, preference)?.iter().map(|card| card.crowd(preference)).sum())
+    /// That of the chosen cards together.
+    pub fn crowd(&self, need: Need, preference: Preference) -> Option<Crowd> {
+        let crowds = self.chosen(need, preference)?.into_iter().map(|card| preference.crowd(card, need));
+        crowds.reduce(|sum, crowd| std::array::from_fn(|index| sum[index].saturating_add(crowd[index])))
     }
 
     /// Whether a pod with this plan must wait until another is admitted.
@@ -200,12 +191,12 @@ impl Rooms {
     }
 
     fn chosen(&self, need: Need, preference: Preference) -> Option<Vec<&Card>> {
-        let mut fitting: Vec<&Card> = self.cards.iter().take_while(|card| card.free >= need.slices).collect();
+        let mut fitting: Vec<&Card> = self.cards.iter().filter(|card| card.lack(need).is_none()).collect();
         match preference.policy {
             Policy::Pack => fitting.reverse(),
             Policy::Spread => {}
         }
-        fitting.sort_by_key(|card| card.crowd(preference));
+        fitting.sort_by_key(|card| preference.crowd(card, need));
         fitting.truncate(need.cards);
         (fitting.len() == need.cards).then_some(fitting)
     }
@@ -213,8 +204,7 @@ impl Rooms {
     fn take(&mut self, cards: &[CardUuid], claim: &Claim) {
         for card in self.cards.iter_mut().filter(|card| cards.contains(&card.uuid)) {
             let slices = claim.need.total().div_ceil(cards.len() as u64);
-            card.free = card.free.saturating_sub(slices);
-            card.held.push((claim.tenant.clone(), slices));
+            card.take(&claim.tenant, Need { slices, ..claim.need });
         }
     }
 

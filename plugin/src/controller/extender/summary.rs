@@ -1,17 +1,18 @@
 //! The little that the extender keeps of a node or a pod.
 
-use gpuslice_api::Bytes;
 use gpuslice_api::names::{ANNOTATION_PREFIX, SLICES_RESOURCE};
+use gpuslice_api::{Bytes, Priority};
 use k8s_openapi::api::core::v1;
 use kube::ResourceExt;
 use kube::api::{ApiResource, Object, ObjectMeta};
 use serde::Deserialize;
 
-use super::rooms::{Claim, Need};
+use super::card::Need;
+use super::rooms::Claim;
 use super::tenant::{PodName, Tenant};
 use crate::controller::pod::{Container, Spec};
 use crate::layout::SIDECAR;
-use crate::records::{NodeRecord, Plan, cards_asked, placement};
+use crate::records::{NodeRecord, Plan, cards_asked, placement, terms};
 
 /// Selects the pods that may hold slices. One that is terminating still does.
 pub const UNFINISHED: &str = "status.phase!=Succeeded,status.phase!=Failed";
@@ -58,7 +59,8 @@ impl PodSummary {
             return None;
         }
         let cards = cards_asked(pod.annotations());
-        let need = Need { slices: total.div_ceil(cards as u64), cards };
+        let terms = terms(pod.annotations());
+        let need = Need { slices: total.div_ceil(cards as u64), cards, limit: terms.memory_limit };
         let plan = Plan::of(pod.annotations());
         let placement = placement(pod.annotations());
         let controller = pod.owner_references().iter().find(|owner| owner.controller == Some(true));
@@ -72,7 +74,9 @@ impl PodSummary {
         };
         let ObjectMeta { namespace, name, uid, .. } = pod.metadata;
         let id = PodName { namespace: namespace?, name: name?, uid: uid? };
-        let tenant = Tenant { id: id.clone(), workload, placement, priority, terminating, labels };
+        let (is_urgent, lends) = (terms.priority == Priority::High, terms.lends());
+        let tenant =
+            Tenant { id: id.clone(), workload, placement, priority, is_urgent, lends, terminating, labels };
         Some(Self {
             id,
             node: Some(pod.spec.node_name).filter(|node| !node.is_empty()),

@@ -17,7 +17,11 @@ pub struct Tenant {
     /// The UID of its ReplicaSet, Job or other controller.
     pub workload: Option<String>,
     pub placement: Placement,
+    /// That of its PriorityClass, which decides preemption.
     pub priority: i32,
+    /// Whether its `gpuslice.io/priority` is `high`.
+    pub is_urgent: bool,
+    pub lends: bool,
     pub terminating: bool,
     /// As `NAME=VALUE` between commas, which takes far less memory than a map.
     pub labels: String,

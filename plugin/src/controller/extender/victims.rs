@@ -6,8 +6,9 @@ use std::sync::Arc;
 use gpuslice_api::CardUuid;
 use kube::core::{Selector, SelectorExt};
 
+use super::card::{Card, Share};
 use super::cluster::{Cluster, Hope};
-use super::rooms::{Card, Claim, Policy};
+use super::rooms::{Claim, Policy};
 use super::tenant::Tenant;
 use crate::records::Plan;
 
@@ -48,7 +49,10 @@ fn on_node(cluster: &Cluster, name: &str, pod: &Claim, budgets: &[Disruptions]) 
     let (mut victims, mut cleared) = (Victims::new(), Vec::<CardUuid>::new());
     while cleared.len() < pod.need.cards {
         let rooms = without(&victims);
-        let others = rooms.cards().iter().filter(|card| !cleared.contains(&card.uuid));
+        let others = rooms
+            .cards()
+            .iter()
+            .filter(|card| card.is_large_enough(pod.need) && !cleared.contains(&card.uuid));
         let ways = others.filter_map(|card| Some((clear(card, pod, &victims, budgets)?, card.uuid)));
         let (more, card) = ways.min_by_key(|(victims, _)| cost(victims))?;
         victims = more;
@@ -68,22 +72,24 @@ fn on_node(cluster: &Cluster, name: &str, pod: &Claim, budgets: &[Disruptions]) 
 
 /// The `earlier` victims, and those that it takes to make room on this card too.
 fn clear(card: &Card, pod: &Claim, earlier: &Victims, budgets: &[Disruptions]) -> Option<Victims> {
-    let lesser: Vec<_> = card.held.iter().filter(|(other, _)| other.priority < pod.tenant.priority).collect();
-    let mut ceilings: Vec<i32> = lesser.iter().map(|(other, _)| other.priority).chain([i32::MIN]).collect();
+    let lesser: Vec<_> =
+        card.held.iter().filter(|share| share.tenant.priority < pod.tenant.priority).collect();
+    let mut ceilings: Vec<i32> = lesser.iter().map(|share| share.tenant.priority).chain([i32::MIN]).collect();
     ceilings.sort_unstable();
     ceilings.dedup();
     ceilings.into_iter().find_map(|ceiling| {
         let (mut victims, mut short) = (earlier.clone(), pod.need.slices.saturating_sub(card.free));
-        while short > 0 {
-            let open = lesser.iter().filter(|(other, _)| {
-                other.priority <= ceiling && !victims.contains(other) && may_join(other, &victims, budgets)
+        let mut excess = card.excess(card.limit(pod.need));
+        while short > 0 || !excess.is_zero() {
+            let open = lesser.iter().filter(|Share { tenant, .. }| {
+                tenant.priority <= ceiling && !victims.contains(tenant) && may_join(tenant, &victims, budgets)
             });
             // The largest, until one is enough. Then the least important and smallest of those.
-            let (next, slices) = open.min_by_key(|(other, slices)| {
-                (Reverse(short.min(*slices)), other.priority, *slices, &other.id.uid)
+            let next = open.min_by_key(|Share { tenant, slices, limit }| {
+                (Reverse((short.min(*slices), excess.min(*limit))), tenant.priority, *slices, &tenant.id.uid)
             })?;
-            short = short.saturating_sub(*slices);
-            victims.push(next.clone());
+            (short, excess) = (short.saturating_sub(next.slices), excess - next.limit);
+            victims.push(next.tenant.clone());
         }
         Some(victims)
     })

@@ -6,7 +6,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
 
-use super::super::fixtures::{cluster, need, node, pod, running, summary};
+use super::super::fixtures::{SLICE, borrowing, bounded_cluster, cluster, need, node, pod, running, summary};
 use super::*;
 
 /// A pod of the node `a`, whose label `app` is the first letter of its name.
@@ -36,6 +36,16 @@ fn the_least_important_go_first_and_then_the_fewest() {
     let pods = |single| [lesser("p1", 1, 15, &[0]), lesser("p2", 1, 15, &[0]), lesser("q", single, 30, &[1])];
     assert_eq!([1, 2].map(|single| victims(&pods(single), &[]).unwrap()), ["q", "p1 p2"]);
     assert_eq!(victims(&[lesser("equal", 9, 15, &[0, 1])], &[]), None);
+}
+
+#[test]
+fn a_borrower_evicts_only_from_cards_of_its_size_and_also_for_the_bound_on_limits() {
+    let pods =
+        [lesser("small", 0, 20, &[0]), borrowing(lesser("p", 1, 4, &[1]), 30), lesser("q", 1, 10, &[1])];
+    let mut new = hope("new", 9, 4, 1);
+    new.claim.need.limit = Some(SLICE.times(24));
+    let choice = choose(&bounded_cluster(Some(1.5), &[node("a", &[20, 30])], &pods), &new, &[]).unwrap();
+    assert_eq!(choice.victims.iter().map(|victim| &victim.id.name).collect::<Vec<_>>(), ["p"]);
 }
 
 #[test]

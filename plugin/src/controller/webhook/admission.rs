@@ -86,8 +86,10 @@ fn validate(case: &Case) -> Result<Consent, Refusal> {
     let old = old.and_then(|old| old.metadata.settings().ok()?);
     let policy = case.surroundings.policy(case.namespace);
     policy.check(&settings, old.as_ref(), &case.injection.defaults)?;
-    if old.and_then(|old| old.terms.memory_limit) < settings.terms.memory_limit {
+    let had = old.and_then(|old| old.terms.memory_limit);
+    if let Some(limit) = settings.terms.memory_limit.filter(|limit| Some(*limit) > had) {
         case.surroundings.with_nodes(|nodes| terms::check_size(&settings, &pod.spec, nodes))?;
+        case.surroundings.placed.check_limit(&pod.spec.node_name, &pod.metadata.uid, limit)?;
     }
     Ok(Consent::Warnings(policy.warnings().chain(terms::warnings(&settings, &pod.spec)).collect()))
 }

@@ -2,6 +2,8 @@
 
 use gpuslice_api::{Bytes, Key, Priority, Problem, SettingsError};
 
+use crate::controller::extender::Overreach;
+
 #[derive(Debug, thiserror::Error)]
 pub enum Refusal {
     #[error(transparent)]
@@ -20,6 +22,8 @@ pub enum Refusal {
          {largest}; write at most {}", .largest.quantity()
     )]
     AboveCards { limit: Bytes, largest: Bytes },
+    #[error("gpuslice.io/memory-limit: {0}")]
+    Overreach(#[from] Overreach),
     #[error("{name} cannot be translated to gpuslice: {cause}")]
     Untranslatable { name: String, cause: String },
     #[error("this is not a pod: {0}")]

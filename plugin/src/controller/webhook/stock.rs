@@ -52,8 +52,14 @@ impl Stock {
     /// A node with one card. Its name, and its label `pool`, are the card's model.
     pub fn with_card(model: &str, gib: u64) -> Self {
         let uuid = gpuslice_api::CardUuid([0; 16]);
-        let card =
-            crate::records::CardOffer { uuid, slices: 0, whole: gib * 4, model: model.into(), note: None };
+        let card = crate::records::CardOffer {
+            uuid,
+            slices: 0,
+            whole: gib * 4,
+            used: 0,
+            model: model.into(),
+            note: None,
+        };
         let record = NodeRecord::new(Bytes::mib(256), vec![card], Default::default()).encode();
         let annotations = Some([(NodeRecord::ANNOTATION.into(), record)].into());
         let labels = Some([("pool".into(), model.into())].into());

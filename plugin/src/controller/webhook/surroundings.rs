@@ -12,19 +12,25 @@ use tokio::sync::watch;
 
 use super::policy::Policy;
 use super::stock::Stock;
+use crate::controller::extender::Placed;
 use crate::mirror::{Change, mirror};
 
 /// Summaries of one kind, by namespace and name. There is none until the first list.
 type Known<T> = watch::Sender<Option<BTreeMap<(String, String), T>>>;
 
-#[derive(Default)]
 pub struct Surroundings {
+    pub placed: Placed,
     policies: Known<Policy>,
     ranges: Known<Vec<LimitRangeItem>>,
     nodes: Known<Option<Stock>>,
 }
 
 impl Surroundings {
+    pub fn new(placed: Placed) -> Self {
+        let (policies, ranges, nodes) = Default::default();
+        Self { placed, policies, ranges, nodes }
+    }
+
     /// Follows the cluster for ever.
     pub async fn follow(&self, client: &Client) {
         let stock = |node: PartialObjectMeta<Node>| Stock::of(node.metadata);

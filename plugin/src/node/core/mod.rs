@@ -18,6 +18,7 @@ mod selinux;
 pub mod slice;
 pub mod store;
 pub mod trash;
+pub mod usage;
 
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -62,7 +62,8 @@ impl Slicing {
                 let healthy = claims.held.contains(&id) || room.next().is_some();
                 device(id, healthy)
             }));
-            offer.cards.push(CardOffer { uuid: card.uuid, slices, whole, model: card.model.clone(), note });
+            let model = card.model.clone();
+            offer.cards.push(CardOffer { uuid: card.uuid, slices, whole, used: 0, model, note });
         }
         Ok(offer)
     }

@@ -18,6 +18,7 @@ use super::rivals::Rivals;
 use super::sweep::Sweep;
 use crate::complaint::Complaint;
 use crate::node::core::api::Pods;
+use crate::node::core::usage::Usage;
 use crate::node::core::{install, trash, update};
 use crate::records::{CardOffer, NodeRecord};
 
@@ -30,6 +31,7 @@ pub async fn keep(node: &Node, own_pod: Option<&str>) -> anyhow::Result<()> {
     let (mut claims, mut rivals, mut sweep) = (Claims::default(), Rivals::default(), Sweep::default());
     let (mut deaf, mut untidy) = (Complaint::default(), Complaint::default());
     let (mut emptying, mut heard, mut builds) = (None, false, None);
+    let mut usage = Usage::default();
     loop {
         let (account, now) = (ask(node, own_pod).await, Instant::now());
         let cards = node.core.cards.borrow().clone();
@@ -54,7 +56,8 @@ pub async fn keep(node: &Node, own_pod: Option<&str>) -> anyhow::Result<()> {
         }
         // Until the kubelet has answered once, a card may be another plugin's.
         if heard {
-            publish(node, node.core.slicing.offer(&cards, &claims)?);
+            usage.update(&cards, now);
+            publish(node, node.core.slicing.offer(&cards, &claims)?, &usage);
         }
         drop(timeout(PERIOD, node.core.stirred.notified()).await);
         sleep(SETTLE).await;
@@ -106,7 +109,7 @@ async fn empty_trash(node: &Node, task: &mut Option<JoinHandle<std::io::Result<(
     }
 }
 
-fn publish(node: &Node, offer: Offer) {
+fn publish(node: &Node, offer: Offer, usage: &Usage) {
     for card in offer.cards.iter().filter(|card| !node.offer.borrow().cards.contains(card)) {
         match &card.note {
             None => {
@@ -116,6 +119,7 @@ fn publish(node: &Node, offer: Offer) {
         }
     }
     let mut cards = offer.cards.clone();
+    cards.iter_mut().for_each(|card| card.used = usage.of(card.uuid).units(node.core.slicing.size));
     update(&node.offer, offer);
     let Some(api) = &node.core.api else { return };
     if node.registered.borrow().len() < Resource::ALL.len() {

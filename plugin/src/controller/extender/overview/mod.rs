@@ -14,8 +14,9 @@ use kube::config::KubeConfigOptions;
 use kube::{Api, Client, Config};
 use serde::Serialize;
 
-use self::usage::Usage;
-use super::answers::shortfall;
+use self::usage::{Figure, Usage};
+use super::answers;
+use super::card::Lack;
 use super::rooms::{Claims, Rooms};
 use super::summary::{ApiPod, PodSummary, UNFINISHED, pod_resource};
 use crate::records::NodeRecord;
@@ -49,6 +50,12 @@ struct Card {
     promised: Bytes,
     /// Unknown if the node's plugin could not be asked.
     used: Option<Bytes>,
+    /// The sum of its pods' limits.
+    limits: Bytes,
+    /// What is promised to one pod and used by another. Unknown as `used` is.
+    lent: Option<Bytes>,
+    /// What pods use beyond their budgets: that, and memory that is promised to nobody.
+    borrowed: Option<Bytes>,
     free: Bytes,
     note: Option<String>,
     pods: Vec<Share>,
@@ -59,6 +66,7 @@ struct Share {
     pod: String,
     promised: Bytes,
     used: Option<Bytes>,
+    limit: Bytes,
 }
 
 #[derive(Serialize)]
@@ -125,9 +133,10 @@ fn cards(node: &str, record: &NodeRecord, rooms: &Rooms, usage: &Usage) -> Vec<C
     let size = |slices| record.slice_size.times(slices);
     let cards = record.cards.iter().filter_map(|offer| {
         let room = rooms.cards().iter().find(|room| room.uuid == offer.uuid)?;
-        let shares = room.held.iter().map(|(tenant, slices)| {
-            let pod = format!("{}/{}", tenant.id.namespace, tenant.id.name);
-            Share { promised: size(*slices), used: usage.of(offer.uuid, &pod), pod }
+        let shares = room.held.iter().map(|share| {
+            let pod = format!("{}/{}", share.tenant.id.namespace, share.tenant.id.name);
+            let used = usage.of(offer.uuid, Figure::Pod(pod.clone()));
+            Share { pod, promised: size(share.slices), used, limit: share.limit }
         });
         let mut pods: Vec<Share> = shares.collect();
         pods.sort_by(|a, b| a.pod.cmp(&b.pod));
@@ -137,7 +146,10 @@ fn cards(node: &str, record: &NodeRecord, rooms: &Rooms, usage: &Usage) -> Vec<C
             model: offer.model.clone(),
             offered: size(offer.slices),
             promised: pods.iter().map(|share| share.promised).sum(),
-            used: usage.of(offer.uuid, ""),
+            used: usage.of(offer.uuid, Figure::Used),
+            limits: room.limits,
+            lent: usage.of(offer.uuid, Figure::Lent),
+            borrowed: usage.of(offer.uuid, Figure::Borrowed),
             free: size(room.free),
             note: offer.note.clone(),
             pods,
@@ -150,8 +162,10 @@ fn reason(pod: &PodSummary, nodes: &[(Rooms, Bytes)]) -> String {
     let Some((_, slice_size)) = nodes.first() else { return "no node offers a card".into() };
     let need = pod.claim.need;
     let rooms = nodes.iter().map(|(rooms, _)| rooms.seen_by(&pod.claim.tenant, std::iter::empty()));
-    match (rooms.filter_map(|rooms| rooms.largest(need.cards)).max(), &pod.verdict) {
-        (largest, _) if largest < Some(need.slices) => shortfall(need, largest, *slice_size),
+    let largest = rooms.clone().filter_map(|rooms| rooms.largest(need.cards)).max();
+    let lacks: Option<Vec<Lack>> = rooms.map(|rooms| rooms.lack(need)).collect();
+    match (lacks.into_iter().flatten().max(), &pod.verdict) {
+        (Some(lack), _) => answers::reason(lack, need, largest, *slice_size),
         (_, Some(verdict)) => format!("some card has room, and the scheduler says: {verdict}"),
         (_, None) => "some card has room, and the scheduler has yet to try the pod".into(),
     }
@@ -161,7 +175,7 @@ fn reason(pod: &PodSummary, nodes: &[(Rooms, Bytes)]) -> String {
 mod tests {
     use serde_json::json;
 
-    use super::super::fixtures::{need, node, pod, running, summary};
+    use super::super::fixtures::{borrowing, need, node, pod, running, summary};
     use super::*;
 
     #[test]
@@ -169,21 +183,30 @@ mod tests {
         let mut tainted = pod("tainted", need(4, 1));
         tainted["status"] =
             json!({"conditions": [{"reason": "Unschedulable", "message": "1 node had a taint"}]});
-        let pods = [running("p", 8, "a", &[0]), pod("large", need(28, 1)), tainted].map(|pod| summary(&pod));
+        let pods = [
+            borrowing(running("p", 8, "a", &[0]), 20),
+            pod("large", need(28, 1)),
+            borrowing(pod("wide", need(4, 1)), 40),
+            tainted,
+        ]
+        .map(|pod| summary(&pod));
         let card = CardUuid([0; 16]);
         let usage = Usage::parse(&format!(
             "# HELP x\ngpuslice_card_used_bytes{{card=\"{card}\"}} 1073741824\n\
+             gpuslice_card_lent_bytes{{card=\"{card}\"}} 268435456\n\
+             gpuslice_card_borrowed_bytes{{card=\"{card}\"}} 805306368\n\
              gpuslice_pod_used_bytes{{card=\"{card}\",namespace=\"team\",pod=\"p\"}} 536870912\n"
         ));
         let nodes = vec![serde_json::from_value(node("a", &[30, 4])["metadata"].clone()).unwrap()];
         let expected = "\
-NODE  CARD          MODEL    OFFERED  PROMISED  USED    FREE    NOTE
-a     GPU-00000000  Model 0  7680Mi   2048Mi    1024Mi  5632Mi
-        team/p                        2048Mi    512Mi
-a     GPU-01010101  Model 1  1024Mi   0Mi       ?       1024Mi
+NODE  CARD          MODEL    OFFERED  PROMISED  LIMIT   USED    LENT   BORROWED  FREE    NOTE
+a     GPU-00000000  Model 0  7680Mi   2048Mi    5120Mi  1024Mi  256Mi  768Mi     5632Mi
+        team/p                        2048Mi    5120Mi  512Mi
+a     GPU-01010101  Model 1  1024Mi   0Mi       0Mi     ?       ?      ?         1024Mi
 
 PENDING       REASON
 team/large    the pod needs 7168Mi on one card, and the largest room is 5632Mi
+team/wide     the pod's memory-limit of 10240Mi is larger than each card that has room
 team/tainted  some card has room, and the scheduler says: 1 node had a taint
 ";
         assert_eq!(table::of(&Overview::of(nodes, &pods, &usage)), expected);

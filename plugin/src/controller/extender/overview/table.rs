@@ -10,8 +10,10 @@ const SHORT_UUID: usize = "GPU-01234567".len();
 pub fn of(overview: &Overview) -> String {
     let size = |bytes: Bytes| format!("{}Mi", bytes.get() >> 20);
     let known = |bytes: Option<Bytes>| bytes.map_or_else(|| "?".into(), size);
-    let mut rows =
-        vec![["NODE", "CARD", "MODEL", "OFFERED", "PROMISED", "USED", "FREE", "NOTE"].map(String::from)];
+    let mut rows = vec![
+        ["NODE", "CARD", "MODEL", "OFFERED", "PROMISED", "LIMIT", "USED", "LENT", "BORROWED", "FREE", "NOTE"]
+            .map(String::from),
+    ];
     for card in &overview.cards {
         let (uuid, note) =
             (card.uuid.to_string()[..SHORT_UUID].into(), card.note.clone().unwrap_or_default());
@@ -21,13 +23,27 @@ pub fn of(overview: &Overview) -> String {
             card.model.clone(),
             size(card.offered),
             size(card.promised),
+            size(card.limits),
             known(card.used),
+            known(card.lent),
+            known(card.borrowed),
             size(card.free),
             note,
         ]);
         for share in &card.pods {
-            let cells =
-                ["", &format!("  {}", share.pod), "", "", &size(share.promised), &known(share.used), "", ""];
+            let cells = [
+                "",
+                &format!("  {}", share.pod),
+                "",
+                "",
+                &size(share.promised),
+                &size(share.limit),
+                &known(share.used),
+                "",
+                "",
+                "",
+                "",
+            ];
             rows.push(cells.map(String::from));
         }
     }

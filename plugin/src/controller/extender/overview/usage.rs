@@ -16,8 +16,17 @@ const PLUGINS: &str = "app.kubernetes.io/name=gpuslice,app.kubernetes.io/compone
 const AT_ONCE: usize = 32;
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// By card and NAMESPACE/NAME. The card's own total has an empty name.
-pub struct Usage(HashMap<(CardUuid, String), Bytes>);
+pub struct Usage(HashMap<(CardUuid, Figure), Bytes>);
+
+/// What is known of a card.
+#[derive(PartialEq, Eq, Hash)]
+pub enum Figure {
+    Used,
+    Lent,
+    Borrowed,
+    /// What the pod NAMESPACE/NAME uses.
+    Pod(String),
+}
 
 impl Usage {
     /// What cannot be read is left out, and the first cause is told.
@@ -43,8 +52,8 @@ impl Usage {
         Self(page.lines().filter_map(sample).collect())
     }
 
-    pub fn of(&self, card: CardUuid, pod: &str) -> Option<Bytes> {
-        self.0.get(&(card, pod.into())).copied()
+    pub fn of(&self, card: CardUuid, figure: Figure) -> Option<Bytes> {
+        self.0.get(&(card, figure)).copied()
     }
 }
 
@@ -63,7 +72,7 @@ async fn scrape(client: &Client, plugin: &Pod) -> anyhow::Result<String> {
 }
 
 /// Our labels are UUIDs and Kubernetes' names, so none has a quote, a comma or a brace.
-fn sample(line: &str) -> Option<((CardUuid, String), Bytes)> {
+fn sample(line: &str) -> Option<((CardUuid, Figure), Bytes)> {
     let (name, rest) = line.split_once('{')?;
     let (labels, value) = rest.split_once("} ")?;
     let label = |wanted| {
@@ -72,10 +81,12 @@ fn sample(line: &str) -> Option<((CardUuid, String), Bytes)> {
             .find_map(|pair| pair.strip_prefix(wanted))
             .map(|value: &str| value.trim_matches('"'))
     };
-    let pod = match name {
-        "gpuslice_card_used_bytes" => String::new(),
-        "gpuslice_pod_used_bytes" => format!("{}/{}", label("namespace=")?, label("pod=")?),
+    let figure = match name {
+        "gpuslice_card_used_bytes" => Figure::Used,
+        "gpuslice_card_lent_bytes" => Figure::Lent,
+        "gpuslice_card_borrowed_bytes" => Figure::Borrowed,
+        "gpuslice_pod_used_bytes" => Figure::Pod(format!("{}/{}", label("namespace=")?, label("pod=")?)),
         _ => return None,
     };
-    Some(((label("card=")?.parse().ok()?, pod), Bytes::new(value.parse::<f64>().ok()? as u64)))
+    Some(((label("card=")?.parse().ok()?, figure), Bytes::new(value.parse::<f64>().ok()? as u64)))
 }
