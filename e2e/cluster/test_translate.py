@@ -9,7 +9,7 @@ FORMS = {
     "nvidia": ({}, {"nvidia.com/gpu": 1}, "default-scheduler", [7680]),
     "hami": (
         {"nvidia.com/use-gputype": "A100,Simulated", "hami.io/gpu-scheduler-policy": "binpack"},
-        {"nvidia.com/gpu": 2, "nvidia.com/gpumem": 3000},
+        {"nvidia.com/gpu": 2, "nvidia.com/gpumem": 3000, "nvidia.com/gpucores": 30, "nvidia.com/priority": 0},
         "hami-scheduler",
         [3072, 3072],
     ),
@@ -39,12 +39,14 @@ def test_each_tools_pod_runs_unchanged_with_the_budget_that_was_meant(own_cluste
     namespace.start(*(written_for(pods, tool) for tool in FORMS))
     budgets = {tool: [card["budget"] >> 20 for card in namespace.status(tool)["cards"]] for tool in FORMS}
     assert budgets == {tool: form[-1] for tool, form in FORMS.items()}
+    written = namespace.get("pod", "hami")["metadata"]["annotations"]
+    assert (written["gpuslice.io/compute-weight"], written["gpuslice.io/priority"]) == ("30", "high")
 
 
-def test_a_limit_on_compute_is_refused_and_only_where_pods_are_translated(own_cluster, namespace, pods):
+def test_a_cap_on_compute_is_refused_and_only_where_pods_are_translated(own_cluster, namespace, pods):
     pod = written_for(pods, "hami")
-    pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpucores"] = 30
+    pod["spec"]["containers"][0]["env"] = [{"name": "GPU_CORE_UTILIZATION_POLICY", "value": "force"}]
     assert namespace.admit(pod)["spec"]["schedulerName"] == "hami-scheduler"
     translating(namespace, pods)
-    with pytest.raises(Refused, match="nvidia.com/gpucores cannot be translated"):
+    with pytest.raises(Refused, match="GPU_CORE_UTILIZATION_POLICY cannot be translated"):
         namespace.admit(pod)

@@ -14,13 +14,16 @@ const PERCENT: &str = "nvidia.com/gpumem-percentage";
 const CORES: &str = "nvidia.com/gpucores";
 const PRIORITY: &str = "nvidia.com/priority";
 pub const ALIYUN: &str = "aliyun.com/gpu-mem";
-pub const RESOURCES: [&str; 6] = [GPU, SHARED, MEBIBYTES, PERCENT, CORES, ALIYUN];
+pub const RESOURCES: [&str; 7] = [GPU, SHARED, MEBIBYTES, PERCENT, CORES, PRIORITY, ALIYUN];
 
 const KAI_MEBIBYTES: &str = "gpu-memory";
 const KAI_PART: &str = "gpu-fraction";
 const KAI_CARDS: &str = "gpu-fraction-num-devices";
 const KAI_CONTAINER: &str = "gpu-fraction-container-name";
-const NO_BURSTS: &str = "a budget cannot be exceeded in bursts; ask for the limit, and remove this";
+const RUNAI_PREFIX: &str = "nvidia.com/container.";
+const RUNAI_LIMIT: &str = "RUNAI_GPU_MEMORY_LIMIT";
+/// HAMi's variable that makes its share of compute a cap, or switches it off.
+const CORE_POLICY: &str = "GPU_CORE_UTILIZATION_POLICY";
 
 /// On each card.
 #[derive(Clone, Copy, PartialEq)]
@@ -40,6 +43,11 @@ pub struct Ask<'a> {
     pub source: &'a str,
     pub cards: u64,
     pub amount: Amount,
+    /// What it may use in bursts, and the name to blame for that.
+    pub limit: Option<(&'a str, Amount)>,
+    /// Its percentage of a busy card.
+    pub weight: Option<u64>,
+    pub is_urgent: bool,
     /// Whether its author meant it to have its cards to itself.
     pub is_exclusive: bool,
     pub is_init: bool,
@@ -57,14 +65,8 @@ pub fn of(pod: &Pod, aliyun_unit: Bytes) -> Result<Vec<Ask<'_>>, Refusal> {
         let named = annotated.iter().filter(|(name, _)| *name == container.name).map(|(_, want)| *want);
         let wants: Vec<Want> = named.chain(by_resources(container, aliyun_unit)?).collect();
         let Some((source, cards, amount)) = only(&wants)? else { continue };
-        for variable in &container.env {
-            match (variable.name.as_str(), variable.value.as_deref()) {
-                (name @ "RUNAI_GPU_MEMORY_LIMIT", _) => return Err(refuse(name, NO_BURSTS)),
-                (name @ "CUDA_DISABLE_CONTROL", Some("true")) => {
-                    return Err(refuse(name, "a budget always holds; remove this"));
-                }
-                _ => {}
-            }
+        if variable(container, "CUDA_DISABLE_CONTROL") == Some("true") {
+            return Err(refuse("CUDA_DISABLE_CONTROL", "a budget always holds; remove this"));
         }
         let is_init = index < pod.spec.init_containers.len();
         let (is_exclusive, ends_early) =
@@ -74,12 +76,60 @@ pub fn of(pod: &Pod, aliyun_unit: Bytes) -> Result<Vec<Ask<'_>>, Refusal> {
             source,
             cards,
             amount,
+            limit: limit(pod, container)?,
+            weight: weight(container)?,
+            is_urgent: resource(container, PRIORITY) == Some(0),
             is_exclusive,
             is_init,
             ends_early,
         });
     }
     Ok(asks)
+}
+
+fn variable<'a>(container: &'a Container, name: &str) -> Option<&'a str> {
+    let variable = container.env.iter().rfind(|variable| variable.name == name)?;
+    Some(variable.value.as_deref().unwrap_or_default().trim())
+}
+
+fn resource(container: &Container, name: &str) -> Option<u64> {
+    let resources = &container.resources;
+    Some(number(resources.limits.get(name).or(resources.requests.get(name))?)? as u64)
+}
+
+fn size(name: &str, text: &str) -> Result<Amount, Refusal> {
+    parse_size(text).map(Amount::Bytes).map_err(|error| refuse(name, &error.to_string()))
+}
+
+fn part(name: &str, text: &str) -> Result<Amount, Refusal> {
+    let part = text.trim().parse().ok().filter(|part| *part > 0.0 && *part <= 1.0);
+    part.map(Amount::Part).ok_or_else(|| refuse(name, "it is not a part above 0 and up to 1, such as 0.5"))
+}
+
+/// Run:ai's, in any of its three forms.
+fn limit<'a>(pod: &'a Pod, container: &Container) -> Result<Option<(&'a str, Amount)>, Refusal> {
+    let annotation = |prefix: &str, suffix: &str| {
+        pod.metadata.annotations.get_key_value(&format!("{prefix}{}.gpu-memory.{suffix}", container.name))
+    };
+    let by_size =
+        annotation(RUNAI_PREFIX, "limit").map(|(name, text)| Ok((name.as_str(), size(name, text)?)));
+    let by_part = annotation("kai.scheduler/container.", "portion.limit")
+        .map(|(name, text)| Ok((name.as_str(), part(name, text)?)));
+    let by_variable = variable(container, RUNAI_LIMIT)
+        .map(|text| Ok((RUNAI_LIMIT, part(RUNAI_LIMIT, text).or_else(|_| size(RUNAI_LIMIT, text))?)));
+    by_size.or(by_part).or(by_variable).transpose()
+}
+
+fn weight(container: &Container) -> Result<Option<u64>, Refusal> {
+    let cores = resource(container, CORES).filter(|cores| (1..100).contains(cores));
+    match variable(container, CORE_POLICY).map(str::to_ascii_lowercase).as_deref() {
+        Some("force") if cores.is_some() => Err(refuse(
+            CORE_POLICY,
+            "compute is shared by weight, and never capped on an idle card; remove this",
+        )),
+        Some("disable") => Ok(None),
+        _ => Ok(cores),
+    }
 }
 
 fn only<'a>(wants: &[Want<'a>]) -> Result<Option<Want<'a>>, Refusal> {
@@ -93,10 +143,9 @@ fn only<'a>(wants: &[Want<'a>]) -> Result<Option<Want<'a>>, Refusal> {
 
 fn by_resources(container: &Container, aliyun_unit: Bytes) -> Result<Vec<Want<'static>>, Refusal> {
     let resources = &container.resources;
-    let text = |name: &str| resources.limits.get(name).or(resources.requests.get(name));
-    let count = |name: &str| Some(number(text(name)?)? as u64).filter(|count| *count > 0);
-    if text(PRIORITY).is_some() {
-        return Err(refuse(PRIORITY, "the pods of a card compute with equal priority; remove this"));
+    let count = |name: &str| resource(container, name).filter(|count| *count > 0);
+    if count(PRIORITY) > Some(1) {
+        return Err(refuse(PRIORITY, "only 0 and 1 are known"));
     }
     if let Some((name, _)) = resources.amounts().find(|(name, _)| name.starts_with("nvidia.com/mig-")) {
         return Err(refuse(
@@ -106,15 +155,20 @@ fn by_resources(container: &Container, aliyun_unit: Bytes) -> Result<Vec<Want<'s
     }
     let cards = count(GPU).unwrap_or(1);
     let nvidia = match (count(MEBIBYTES), count(PERCENT), count(CORES)) {
-        (_, _, Some(..=99 | 101..)) | (Some(_), _, Some(_)) | (_, Some(..=99), Some(_)) => {
-            return Err(refuse(CORES, "memory is limited, and compute is not; remove this"));
+        (_, _, Some(101..)) => return Err(refuse(CORES, "it is above 100")),
+        (Some(_), _, Some(100)) | (_, Some(..=99), Some(100)) => {
+            return Err(refuse(
+                CORES,
+                "100 keeps other pods off the card, which only asking for all its memory does",
+            ));
         }
         // HAMi gives such a container no card, whatever else it asks for.
-        _ if text(GPU).is_some() && count(GPU).is_none() => None,
+        _ if resource(container, GPU) == Some(0) => None,
         (Some(mib), ..) => Some((MEBIBYTES, cards, Amount::Bytes(Bytes::mib(1).times(mib)))),
         (_, Some(101..), _) => return Err(refuse(PERCENT, "it is above 100")),
         (_, Some(percent), _) => Some((PERCENT, cards, Amount::Part(percent as f64 / 100.0))),
-        (_, _, Some(_)) => Some((CORES, cards, Amount::Part(1.0))),
+        (_, _, Some(100)) => Some((CORES, cards, Amount::Part(1.0))),
+        (_, _, Some(_)) => Some((CORES, cards, Amount::Card)),
         (None, None, None) => count(GPU).map(|cards| (GPU, cards, Amount::Card)),
     };
     let shared = count(SHARED).map(|_| (SHARED, 1, Amount::Replica));
@@ -132,37 +186,37 @@ fn by_annotations(pod: &Pod) -> Result<Vec<(&str, Want<'_>)>, Refusal> {
     let cards = annotations.get(KAI_CARDS).map_or(Ok(1), |text| whole(KAI_CARDS, text))?;
     let first = pod.spec.containers.first().map(|container| &container.name);
     let default = annotations.get(KAI_CONTAINER).or(first).map_or("", String::as_str);
-    let mut wants = Vec::new();
+    let (mut wants, mut limits) = (Vec::new(), Vec::new());
     for (name, text) in annotations {
         let named = |prefix, suffix| name.strip_prefix(prefix)?.strip_suffix(suffix);
-        let size = |text| parse_size(text).map_err(|error| refuse(name, &error.to_string()));
         let (container, amount) = if name == KAI_MEBIBYTES {
             (default, Amount::Bytes(Bytes::mib(1).times(whole(name, text)?)))
         } else if name == KAI_PART {
-            let part = text.trim().parse().ok().filter(|part| *part > 0.0 && *part <= 1.0);
-            (
-                default,
-                Amount::Part(
-                    part.ok_or_else(|| refuse(name, "it is not a part above 0 and up to 1, such as 0.5"))?,
-                ),
-            )
-        } else if let Some(container) = named("nvidia.com/container.", ".gpu-memory.request") {
-            (container, Amount::Bytes(size(text)?))
-        } else if let Some(container) = named("nvidia.com/container.", ".gpu-memory.limit") {
-            match annotations.get(&format!("nvidia.com/container.{container}.gpu-memory.request")) {
-                None => (container, Amount::Bytes(size(text)?)),
-                Some(request) if parse_size(request) == Ok(size(text)?) => continue,
-                Some(_) => return Err(refuse(name, NO_BURSTS)),
-            }
-        } else if named("kai.scheduler/container.", ".gpu-memory.portion.limit").is_some() {
-            return Err(refuse(name, NO_BURSTS));
+            (default, part(name, text)?)
+        } else if let Some(container) = named(RUNAI_PREFIX, ".gpu-memory.request") {
+            (container, size(name, text)?)
+        } else if let Some(container) = named(RUNAI_PREFIX, ".gpu-memory.limit") {
+            limits.push((container, (name.as_str(), cards, size(name, text)?)));
+            continue;
+        } else if let Some(container) = named("kai.scheduler/container.", ".gpu-memory.portion.limit") {
+            limits.push((container, (name.as_str(), cards, part(name, text)?)));
+            continue;
         } else {
             continue;
         };
-        if pod.spec.all_containers().all(|known| known.name != container) {
-            return Err(refuse(name, &format!("the pod has no container {container:?}")));
-        }
         wants.push((container, (name.as_str(), cards, amount)));
     }
-    Ok(wants)
+    // As in Kubernetes, a limit with no request is the request too.
+    for limit in limits {
+        if wants.iter().all(|(container, _)| *container != limit.0) {
+            wants.push(limit);
+        }
+    }
+    match wants.iter().find(|(container, _)| pod.spec.all_containers().all(|known| known.name != *container))
+    {
+        Some((container, (name, ..))) => {
+            Err(refuse(name, &format!("the pod has no container {container:?}")))
+        }
+        None => Ok(wants),
+    }
 }

@@ -9,7 +9,7 @@ mod size;
 mod tests;
 mod wishes;
 
-use gpuslice_api::{Bytes, Key, MIN_BUDGET, Placement, parse_budget, parse_size};
+use gpuslice_api::{Bytes, Key, MIN_BUDGET, Placement, Priority, parse_budget, parse_size};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -64,9 +64,32 @@ pub fn translate(original: &Value, context: &Context) -> Result<Value, Refusal> 
     }
     let annotations = &patched["metadata"]["annotations"];
     let placement = Placement::of(|name| annotations[name].as_str());
-    let sizes =
-        asks.iter().map(|ask| bytes(ask, &pod, &placement, context)).collect::<Result<Vec<_>, _>>()?;
+    let measure = |source: &str, amount| bytes(source, amount, &pod, &placement, context);
+    let sizes = asks.iter().map(|ask| measure(ask.source, ask.amount)).collect::<Result<Vec<_>, _>>()?;
     let memory = total(&asks, &sizes)?;
+    let limits = asks.iter().zip(&sizes).map(|(ask, &size)| {
+        let Some((source, amount)) = ask.limit else { return Ok(size) };
+        match measure(source, amount)? {
+            limit if limit < size => {
+                Err(refuse(source, &format!("{limit} is less than the request of {size}")))
+            }
+            limit if limit > size && ask.cards > 1 => {
+                Err(refuse(source, "only a pod with one card can borrow"))
+            }
+            limit => Ok(limit),
+        }
+    });
+    let limit = total(&asks, &limits.collect::<Result<Vec<_>, _>>()?)?;
+    let weight = asks.iter().filter(|ask| !ask.ends_early).filter_map(|ask| ask.weight).reduce(|a, b| a + b);
+    for (key, value) in [
+        (Key::MemoryLimit, (limit > memory).then(|| limit.quantity())),
+        (Key::ComputeWeight, weight.map(|weight| weight.min(100).to_string())),
+        (Key::Priority, asks.iter().any(|ask| ask.is_urgent).then(|| Priority::High.name().into())),
+    ] {
+        if let Some(value) = value.filter(|_| !pod.metadata.annotations.contains_key(&key.annotation())) {
+            annotate(&mut patched, &key.annotation(), &value);
+        }
+    }
     let names: Vec<&str> = asks.iter().map(|ask| ask.container).collect();
     for (key, value) in [
         (Key::Memory, memory.quantity()),
@@ -99,18 +122,24 @@ pub fn translate(original: &Value, context: &Context) -> Result<Value, Refusal> 
     Ok(patched)
 }
 
-fn bytes(ask: &Ask, pod: &Pod, placement: &Placement, context: &Context) -> Result<Bytes, Refusal> {
+fn bytes(
+    source: &str,
+    amount: Amount,
+    pod: &Pod,
+    placement: &Placement,
+    context: &Context,
+) -> Result<Bytes, Refusal> {
     let chosen = context.default.or(context.options.gpu_size);
-    let part = match (ask.amount, chosen) {
+    let part = match (amount, chosen) {
         (Amount::Bytes(bytes), _) | (Amount::Card | Amount::Replica, Some(bytes)) => return Ok(bytes),
         (Amount::Replica, None) => {
-            return Err(refuse(ask.source, "a replica has no size; set the chart's translate.gpuSize"));
+            return Err(refuse(source, "a replica has no size; set the chart's translate.gpuSize"));
         }
         (Amount::Card, None) => 1.0,
         (Amount::Part(part), _) => part,
     };
     let whole = size::whole(stock::sizes(context.nodes, &pod.spec, placement));
-    let whole = whole.or_else(|cause| context.options.card_size.ok_or_else(|| refuse(ask.source, &cause)))?;
+    let whole = whole.or_else(|cause| context.options.card_size.ok_or_else(|| refuse(source, &cause)))?;
     // Down, so that two halves fit one card.
     let slices = (whole.get() as f64 * part / context.slice_size.get() as f64 + 1e-9) as u64;
     Ok(context.slice_size.times(slices))

@@ -83,6 +83,41 @@ fn annotations_do_too() {
 }
 
 #[test]
+fn bursts_shares_of_compute_and_priorities_become_terms() {
+    let terms = |pod: &Value| {
+        let annotations = &translated(pod, &[]).unwrap()["metadata"]["annotations"];
+        [Key::Memory, Key::MemoryLimit, Key::ComputeWeight, Key::Priority]
+            .map(|key| annotations[key.annotation()].as_str().unwrap_or("-"))
+            .join(" ")
+    };
+    let with = |mut pod: Value, name, value| {
+        pod["spec"]["containers"][0]["env"] = json!([{"name": name, "value": value}]);
+        pod
+    };
+    let quarter = || pod(json!({"gpu-fraction": "0.25"}), &[json!({})]);
+    let sizes = json!({"nvidia.com/container.c0.gpu-memory.request": "4Gi", "nvidia.com/container.c0.gpu-memory.limit": "8Gi"});
+    let part = json!({"gpu-memory": "1024", "kai.scheduler/container.c0.gpu-memory.portion.limit": "0.5"});
+    let hami = |priority| json!({"nvidia.com/gpumem": "1024", "nvidia.com/gpucores": "30", "nvidia.com/priority": priority});
+    for (pod, expected) in [
+        (pod(sizes, &[json!({}), json!({"nvidia.com/gpumem": "1024"})]), "5Gi 9Gi - -"),
+        (pod(part, &[json!({})]), "1Gi 20Gi - -"),
+        (pod(json!({"nvidia.com/container.c0.gpu-memory.limit": "8Gi"}), &[json!({})]), "8Gi - - -"),
+        (with(quarter(), "RUNAI_GPU_MEMORY_LIMIT", "0.8"), "10Gi 32Gi - -"),
+        (with(quarter(), "RUNAI_GPU_MEMORY_LIMIT", "12Gi"), "10Gi 12Gi - -"),
+        (pod(json!({}), &[hami("1")]), "1Gi - 30 -"),
+        (pod(json!({}), &[hami("0"), hami("1")]), "2Gi - 60 high"),
+        (pod(json!({"gpuslice.io/priority": "low"}), &[hami("0")]), "1Gi - 30 low"),
+        (with(pod(json!({}), &[hami("1")]), "GPU_CORE_UTILIZATION_POLICY", "disable"), "1Gi - - -"),
+    ] {
+        assert_eq!(terms(&pod), expected);
+    }
+    let capped = with(pod(json!({}), &[hami("1")]), "GPU_CORE_UTILIZATION_POLICY", "FORCE");
+    assert!(
+        translated(&capped, &[]).unwrap_err().starts_with("GPU_CORE_UTILIZATION_POLICY cannot be translated")
+    );
+}
+
+#[test]
 fn an_init_container_is_not_added_to_the_app() {
     let mut pod = pod(json!({}), &[json!({"nvidia.com/gpu": "1"})]);
     pod["spec"]["initContainers"] =
@@ -114,17 +149,18 @@ fn hamis_wishes_and_aliyuns_variables_are_kept() {
 #[test]
 fn what_cannot_be_honoured_is_refused_by_name() {
     let card = || json!({"nvidia.com/gpu": "1"});
-    let burst = json!({"nvidia.com/container.c0.gpu-memory.request": "4G", "nvidia.com/container.c0.gpu-memory.limit": "8G"});
+    let burst = json!({"nvidia.com/container.c0.gpu-memory.request": "4G", "nvidia.com/container.c0.gpu-memory.limit": "2G"});
+    let wide = json!({"gpu-memory": "2000", "gpu-fraction-num-devices": "2", "nvidia.com/container.c0.gpu-memory.limit": "8G"});
     let policies =
         json!({"hami.io/node-scheduler-policy": "binpack", "hami.io/gpu-scheduler-policy": "spread"});
     for (annotations, limits, name) in [
-        (json!({}), vec![json!({"nvidia.com/gpucores": "30"})], "nvidia.com/gpucores"),
+        (json!({}), vec![json!({"nvidia.com/gpucores": "101"})], "nvidia.com/gpucores"),
         (
             json!({}),
             vec![json!({"nvidia.com/gpucores": "100", "nvidia.com/gpumem": "1k"})],
             "nvidia.com/gpucores",
         ),
-        (json!({}), vec![json!({"nvidia.com/gpu": "1", "nvidia.com/priority": "0"})], "nvidia.com/priority"),
+        (json!({}), vec![json!({"nvidia.com/gpu": "1", "nvidia.com/priority": "2"})], "nvidia.com/priority"),
         (json!({}), vec![json!({"nvidia.com/gpumem-percentage": "101"})], "nvidia.com/gpumem-percentage"),
         (json!({}), vec![json!({"nvidia.com/gpu.shared": "1"})], "nvidia.com/gpu.shared"),
         (json!({}), vec![json!({"nvidia.com/mig-1g.5gb": "1"})], "nvidia.com/mig-1g.5gb"),
@@ -142,6 +178,7 @@ fn what_cannot_be_honoured_is_refused_by_name() {
         (json!({"gpu-fraction": "0.5", "gpu-fraction-container-name": "x"}), vec![json!({})], "gpu-fraction"),
         (json!({"gpu-fraction": "0.5"}), vec![card()], "nvidia.com/gpu"),
         (burst, vec![json!({})], "nvidia.com/container.c0.gpu-memory.limit"),
+        (wide, vec![json!({})], "nvidia.com/container.c0.gpu-memory.limit"),
         (policies, vec![card()], "hami.io/gpu-scheduler-policy"),
         (json!({"nvidia.com/vgpu-mode": "mig"}), vec![card()], "nvidia.com/vgpu-mode"),
     ] {
