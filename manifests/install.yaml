@@ -26,7 +26,8 @@ spec:
 
 ---
 # Source: gpuslice/templates/node-rbac.yaml
-# The node plugin reads its node's pods, writes one annotation on its Node, makes events, and evicts pods.
+# The node plugin reads its node's pods, writes one annotation on its Node, and makes events.
+# It deletes a borrower that does not give memory back in time.
 apiVersion: v1
 kind: ServiceAccount
 metadata:
@@ -114,16 +115,12 @@ metadata:
 rules:
   - apiGroups: [""]
     resources: [pods]
-    verbs: [list, watch]
+    verbs: [list, watch, delete]
   - apiGroups: [""]
     resources: [nodes]
     verbs: [patch]
   - apiGroups: [""]
     resources: [events]
-    verbs: [create]
-  # For a borrower that does not give memory back in time, and for node.audit.evict.
-  - apiGroups: [""]
-    resources: [pods/eviction]
     verbs: [create]
 ---
 # Source: gpuslice/templates/rbac.yaml
@@ -614,7 +611,7 @@ metadata:
 
 ---
 # Source: gpuslice/templates/node-rbac.yaml
-# RBAC cannot narrow a patch to one Node, or to one field of it. This does.
+# RBAC cannot narrow a right to one Node, to one field of it, or to its pods. This does.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
@@ -630,21 +627,33 @@ spec:
         apiVersions: [v1]
         resources: [nodes]
         operations: [UPDATE]
+      - apiGroups: [""]
+        apiVersions: [v1]
+        resources: [pods]
+        operations: [DELETE]
   matchConditions:
     - name: plugin
       expression: request.userInfo.username == 'system:serviceaccount:gpuslice:gpuslice-node'
   variables:
+    - name: node
+      expression: request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([])
+    - name: deletes
+      expression: request.operation == 'DELETE'
     - name: before
       expression: oldObject.metadata.?annotations.orValue({})
     - name: after
       expression: object.metadata.?annotations.orValue({})
   validations:
-    - message: the gpuslice plugin may change only its own node
+    - message: the gpuslice plugin may delete only pods that hold slices on its own node
       expression: >-
-        request.userInfo.?extra[?'authentication.kubernetes.io/node-name'].orValue([]) == [object.metadata.name]
+        !variables.deletes || variables.node == [oldObject.spec.?nodeName.orValue('')]
+        && oldObject.spec.?initContainers.orValue([]).exists(container,
+          container.?resources.?limits[?'gpuslice.io/slices'].hasValue())
+    - message: the gpuslice plugin may change only its own node
+      expression: variables.deletes || variables.node == [object.metadata.name]
     - message: the gpuslice plugin may change only the annotation node.gpuslice.io/cards
       expression: >-
-        object.spec == oldObject.spec
+        variables.deletes || object.spec == oldObject.spec
         && object.metadata.?labels == oldObject.metadata.?labels
         && object.metadata.?finalizers == oldObject.metadata.?finalizers
         && object.metadata.?ownerReferences == oldObject.metadata.?ownerReferences

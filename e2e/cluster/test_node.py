@@ -88,14 +88,39 @@ def test_a_token_without_slices_never_starts_on_a_neighbours_grant(install, name
     namespace.kubectl("wait", f"--for=jsonpath={reason}=CreateContainerConfigError", "pod/bare")
 
 
-def test_the_plugins_account_can_change_its_own_record_and_nothing_else(install, nodes, tmp_path):
-    own, other = (node.name for node in nodes)
-    bound = ["--bound-object-kind=Pod", f"--bound-object-name={install.plugin(own)['metadata']['name']}"]
+def plugins_account(install, node, namespace, tmp_path):
+    """A namespace as the plugin of one node sees it."""
+    bound = ["--bound-object-kind=Pod", f"--bound-object-name={install.plugin(node)['metadata']['name']}"]
     config = json.loads(install.namespace.kubectl("config", "view", "--flatten", "--minify", "--output=json"))
     token = install.namespace.kubectl("create", "token", "gpuslice-node", *bound).strip()
     config["users"][0]["user"] = {"token": token}
     (tmp_path / "config").write_text(json.dumps(config))
-    account = Namespace(str(tmp_path / "config"), install.namespace.name)
+    return Namespace(str(tmp_path / "config"), namespace.name)
+
+
+def test_the_plugins_account_can_delete_only_pods_with_slices_on_its_own_node(
+    install, namespace, pods, nodes, tmp_path
+):
+    own, other = (node.name for node in nodes)
+    for name, node, annotations in [
+        ("ours", own, {"memory": "1Gi"}),
+        ("elsewhere", other, {"memory": "1Gi"}),
+        ("plain", own, {}),
+    ]:
+        pod = pods.anywhere().pod(name, **annotations)
+        pod["spec"]["nodeName"] = node
+        namespace.create(pod)
+    account = plugins_account(install, own, namespace, tmp_path)
+    for name in ("elsewhere", "plain"):
+        with pytest.raises(Refused, match="only pods that hold slices on its own node"):
+            account.kubectl("delete", "pod", name, "--wait=false")
+    account.kubectl("delete", "pod", "ours", "--wait=false")
+    namespace.kubectl("wait", "--for=delete", "--timeout=90s", "pod/ours")
+
+
+def test_the_plugins_account_can_change_its_own_record_and_nothing_else(install, nodes, tmp_path):
+    own, other = (node.name for node in nodes)
+    account = plugins_account(install, own, install.namespace, tmp_path)
 
     def patch(node, change):
         # `kubectl patch` would first read the node, which the account may not.

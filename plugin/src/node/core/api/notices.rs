@@ -32,7 +32,7 @@ pub enum Action {
     Warn(&'static str),
     /// An eviction, and a warning if it succeeds.
     Evict,
-    /// An eviction alone.
+    /// A deletion, which no disruption budget can refuse. Unlike an eviction, the chart can confine it to this node.
     End,
 }
 
@@ -51,7 +51,7 @@ impl Api {
         }
     }
 
-    /// A disruption budget may refuse. The audit asks again for as long as the pod stays over.
+    /// A disruption budget may refuse an eviction. The audit asks again for as long as the pod stays over.
     async fn evict(&self, notice: &Notice) -> anyhow::Result<()> {
         let is_due =
             self.pods.borrow().get(&notice.pod).is_some_and(|pod| pod.uid == notice.uid && !pod.terminating);
@@ -60,13 +60,14 @@ impl Api {
         }
         let (namespace, name) = notice.pod.split_once('/').unwrap_or_default();
         let preconditions = Some(Preconditions { uid: Some(notice.uid.clone()), resource_version: None });
-        let delete_options = Some(DeleteParams { preconditions, ..DeleteParams::default() });
+        let options = DeleteParams { preconditions, ..DeleteParams::default() };
         let pods = kube::Api::<Pod>::namespaced(self.client.clone(), namespace);
-        call(pods.evict(name, &EvictParams { delete_options, ..EvictParams::default() })).await?;
-        self.evictions.inc();
         if notice.action == Action::End {
-            return Ok(());
+            return call(pods.delete(name, &options)).await.map(|_| self.evictions.inc());
         }
+        call(pods.evict(name, &EvictParams { delete_options: Some(options), ..EvictParams::default() }))
+            .await?;
+        self.evictions.inc();
         self.warn(notice, "GpuBudgetEviction").await
     }
 
