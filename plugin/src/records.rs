@@ -42,7 +42,8 @@ pub struct CardOffer {
     /// What it would offer if it were healthy and had no strangers. Zero is unknown.
     #[serde(default)]
     pub whole: u64,
-    /// Roughly how many slices' worth is really in use. It lags, and only guides placement.
+    /// Roughly how many slices' worth is really in use, if a pod on it lends or borrows. It lags, and only guides
+    /// placement.
     #[serde(default)]
     pub used: u64,
     /// The driver's name for it. Empty is unknown.

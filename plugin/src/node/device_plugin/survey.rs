@@ -19,7 +19,7 @@ use super::sweep::Sweep;
 use crate::complaint::Complaint;
 use crate::node::core::api::Pods;
 use crate::node::core::usage::Usage;
-use crate::node::core::{install, trash, update};
+use crate::node::core::{install, lending, trash, update};
 use crate::records::{CardOffer, NodeRecord};
 
 const PERIOD: Duration = Duration::from_secs(2);
@@ -56,7 +56,7 @@ pub async fn keep(node: &Node, own_pod: Option<&str>) -> anyhow::Result<()> {
         }
         // Until the kubelet has answered once, a card may be another plugin's.
         if heard {
-            usage.update(&cards, now);
+            usage.update(&cards, &lending::arbitrated_cards(&node.core), now);
             publish(node, node.core.slicing.offer(&cards, &claims)?, &usage);
         }
         drop(timeout(PERIOD, node.core.stirred.notified()).await);

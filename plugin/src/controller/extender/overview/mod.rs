@@ -52,9 +52,9 @@ struct Card {
     used: Option<Bytes>,
     /// The sum of its pods' limits.
     limits: Bytes,
-    /// What is promised to one pod and used by another. Unknown as `used` is.
+    /// The part of its pods' budgets that is open to borrowers. Unknown as `used` is.
     lent: Option<Bytes>,
-    /// What pods use beyond their budgets: that, and memory that is promised to nobody.
+    /// What pods use beyond their budgets, out of that and of memory that is promised to nobody.
     borrowed: Option<Bytes>,
     free: Bytes,
     note: Option<String>,

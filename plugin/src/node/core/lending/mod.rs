@@ -40,7 +40,8 @@ pub async fn keep(core: &Arc<Core>, options: &Options) -> anyhow::Result<()> {
     }
 }
 
-fn arbitrated_cards(core: &Core) -> BTreeSet<CardUuid> {
+/// The cards on which some pod lends or borrows.
+pub fn arbitrated_cards(core: &Core) -> BTreeSet<CardUuid> {
     let store = core.store();
     let grants = store.entries().iter().map(|entry| &entry.grant).filter(|grant| grant.is_arbitrated());
     grants.flat_map(|grant| grant.cards()).map(|share| share.uuid).collect()
