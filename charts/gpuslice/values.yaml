@@ -41,13 +41,13 @@ node:
   # The labels of the nodes to run on. Helm adds yours to this one; set it to null to drop it.
   nodeSelector:
     gpuslice.io/enabled: "true"
-  # The taints of those nodes.
+  # Tolerations for the taints of those nodes.
   tolerations:
     - key: nvidia.com/gpu
       operator: Exists
   # Keeps the plugin from being evicted before the pods that need it.
   priorityClassName: system-node-critical
-  # The plugin's requests and limits. The kubelet waits for it, so on a busy node it needs a sidecar's share of CPU.
+  # The plugin's requests and limits. The kubelet waits for the plugin at each pod's start, so keep its CPU request as high as a sidecar's.
   resources:
     requests: {cpu: 100m, memory: 64Mi}
     limits: {memory: 128Mi}
@@ -61,7 +61,7 @@ node:
     evict: false
     # How long it must stay over its budget first.
     grace: 60s
-  # How long a borrower may take to give memory back to its owner. After that it is evicted.
+  # How long a borrower may take to give memory back to a waiting owner, plus a second for each GiB. Then it is deleted.
   returnWithin: 20s
   # Which cards count as healthy.
   health:
@@ -82,7 +82,7 @@ node:
 
 # The admission webhooks and the scheduler extender.
 controller:
-  # All serve the webhooks, and one leads in scheduling. While none is ready, annotated pods are refused.
+  # How many pods run it. All serve the webhooks, and one at a time schedules. While none is ready, annotated pods are refused.
   replicas: 2
   # The port that the API server must be able to reach on the controller's pods.
   port: 8443
@@ -90,15 +90,15 @@ controller:
   metricsPort: 19479
   # The labels of the nodes to run on. It needs no card.
   nodeSelector: {}
-  # The taints of those nodes.
+  # Tolerations for the taints of those nodes.
   tolerations: []
   # Keeps the controller from being preempted by the pods that need it.
   priorityClassName: system-cluster-critical
   # The webhooks' certificate. Either way it is renewed without a restart.
   certificate:
-    # Who makes it and tells the API server: controller or cert-manager.
+    # Who issues it and makes the API server trust it: controller or cert-manager.
     owner: controller
-    # How long it is valid. It is renewed with a third of that left.
+    # How long it is valid. It is renewed when a third of that time is left.
     lifetime: 8760h
   # The controller's requests and limits.
   resources:
@@ -135,7 +135,7 @@ scheduler:
 
 # What is added to each pod that has cards.
 pods:
-  # The taints of the nodes with cards.
+  # Tolerations for the taints of the nodes with cards.
   tolerations:
     - key: nvidia.com/gpu
       operator: Exists
