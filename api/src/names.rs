@@ -14,3 +14,6 @@ pub const PROBE_VARIABLE: &str = "GPUSLICE_PROBE";
 pub const FOLDER_VARIABLE: &str = "GPUSLICE_DIR";
 /// Set in the engine's executor. The shim then marks the process as one that has models to move.
 pub const EXECUTOR_VARIABLE: &str = "GPUSLICE_EXECUTOR";
+/// Set in the sidecar of a pod that may share card memory with other pods, where `swap` is off by default.
+/// It is no flag because the node may still have an earlier release's sidecar, which would refuse one.
+pub const HOST_SHARING_VARIABLE: &str = "GPUSLICE_SHARES_WITH_HOST";

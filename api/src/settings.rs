@@ -54,8 +54,8 @@ pub struct Settings {
     pub placement: Placement,
     /// How far down the ladder to go.
     pub reclaim: Reclaim,
-    /// Whether the ladder has the swap step.
-    pub swap: bool,
+    /// Whether the ladder has the swap step, if the user chose. Otherwise it has wherever that is safe.
+    pub swap: Option<bool>,
     /// How long a process goes without a CUDA call before its caches are emptied with no pressure.
     pub idle_after: Duration,
     /// How long an allocation or a wake waits for room while nothing moves.
@@ -76,7 +76,7 @@ impl Default for Settings {
             containers: None,
             placement: Placement::default(),
             reclaim: Reclaim::Processes,
-            swap: false,
+            swap: None,
             idle_after: Duration::from_secs(60),
             max_wait: Duration::from_secs(10),
             step_timeout: Duration::from_secs(2),
@@ -107,6 +107,11 @@ impl Settings {
         Self::read("--", flags)
     }
 
+    /// Whether the other settings allow swap.
+    pub fn can_swap(&self) -> bool {
+        self.cards == 1 && self.reclaim == Reclaim::Processes
+    }
+
     /// The flags that give the sidecar these settings. `containers` and `placement` are the controller's alone,
     /// and the terms come with the grant.
     pub fn to_flags(&self) -> Vec<String> {
@@ -121,7 +126,7 @@ impl Settings {
             duration(Key::StepTimeout, self.step_timeout),
         ];
         let engine = self.engine.iter().flat_map(EngineSettings::for_sidecar);
-        let swap = self.swap.then(|| flag(Key::Swap, &true));
+        let swap = self.swap.map(|chosen| flag(Key::Swap, &chosen));
         memory
             .into_iter()
             .chain(rest)
@@ -147,7 +152,7 @@ impl Settings {
             (false, Some(key)) => return Err(refuse(key, Problem::EngineIsOff)),
             (false, None) => {}
         }
-        if settings.swap && (settings.cards != 1 || settings.reclaim != Reclaim::Processes) {
+        if settings.swap == Some(true) && !settings.can_swap() {
             return Err(refuse(Key::Swap, Problem::CannotSwap));
         }
         match (settings.cards, settings.memory.is_zero()) {
@@ -187,7 +192,7 @@ impl Settings {
             Key::IdleAfter => self.idle_after = parse_duration(value)?,
             Key::MaxWait => self.max_wait = parse_duration(value)?,
             Key::StepTimeout => self.step_timeout = parse_duration(value)?,
-            Key::Swap => self.swap = switch()?,
+            Key::Swap => self.swap = Some(switch()?),
             Key::Engine => *engine_switch = Some(switch()?),
             // Untrimmed, because YAML's first line may be indented like the rest.
             Key::Models => self.engine.get_or_insert_default().set_models(text)?,
@@ -286,6 +291,7 @@ mod tests {
         let pairs = [
             ("gpuslice.io/memory", "5 GB"),
             ("gpuslice.io/reclaim", "Caches"),
+            ("gpuslice.io/swap", "false"),
             ("gpuslice.io/idle-after", "1m30s"),
             ("gpuslice.io/models", "b: m:f\na: {function: 'm:g', graphs: false, outputs: ['y FP16[-1]']}"),
             ("gpuslice.io/grpc-addr", "9000"),

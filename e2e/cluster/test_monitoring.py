@@ -58,7 +58,7 @@ def served(namespace, pods):
 @pytest.fixture(scope="module")
 def scene(served, prometheus, namespace, pods, nodes):
     """`roomy` uses little. In `tight` two processes evict each other, and then one asks for too much."""
-    tight = pods.pod("tight", memory="2Gi", swap="true")
+    tight = pods.pod("tight", memory="2Gi")
     namespace.start(pods.on("node2").pod("roomy", memory="6Gi", cards="2"), tight)
     wait_until(
         lambda: (

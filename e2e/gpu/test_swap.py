@@ -27,7 +27,7 @@ def test_forced_swaps_change_no_result(machine, name, figure):
     seed = random.randrange(1 << 31)
     chance, (program, variables) = random.Random(seed), WORKLOADS[name]
     program = cuda_program("steps_linked") if program == "linked" else f"steps_{program}"
-    with machine.baseline() as plain, machine.run(memory=4 * GIB, swap="true") as run:
+    with machine.baseline() as plain, machine.run(memory=4 * GIB) as run:
         undisturbed, process = (side.workload(program, **variables) for side in (plain, run))
         process.ready().send("dawdle", seed)
         # A forced reclaim skips a process with a call or work in flight, so not every one lands.
@@ -49,7 +49,7 @@ def test_forced_swaps_change_no_result(machine, name, figure):
 
 @pytest.mark.parametrize("depth", [None, "swap", "park"])
 def test_plain_memory_answers_as_it_does_without_gpuslice(machine, depth, figure):
-    with machine.baseline() as plain, machine.run(memory=4 * GIB, swap="true") as run:
+    with machine.baseline() as plain, machine.run(memory=4 * GIB) as run:
         theirs, ours = (side.workload("pointer_queries").ready() for side in (plain, run))
         if depth:
             run.reclaim(depth)
@@ -65,7 +65,7 @@ def test_plain_memory_answers_as_it_does_without_gpuslice(machine, depth, figure
 @pytest.mark.parks
 @pytest.mark.timeout(240)
 def test_twelve_workers_that_keep_a_shared_model_fit_in_4_gib(machine, figure):
-    with machine.run(memory=4 * GIB, swap="true") as run:
+    with machine.run(memory=4 * GIB) as run:
         with Peak(run) as peak:
             result = run.workload("shared_model").expect("result", 200)
         figure(f"NVML peak {mib(peak.size)}; {describe_counters(run.counters())}")

@@ -5,6 +5,9 @@ from __future__ import annotations
 import subprocess
 from pathlib import Path
 
+# Starts a command that may mount what it likes, unseen by any other.
+OWN_MOUNTS = ("unshare", "--user", "--map-root-user", "--mount")
+
 
 class Refused(Exception):
     """A program failed. The message is what it printed."""

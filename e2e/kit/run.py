@@ -25,9 +25,7 @@ Size = Union[int, str, None]
 
 
 def run_command(memory: Size = BUDGET, **settings: object) -> tuple[str, ...]:
-    """`gpuslice run` with these flags, ready for a command. `E2E_SWAP` turns swap on wherever it can be."""
-    if os.environ.get("E2E_SWAP") and not {"cards", "card", "reclaim"} & settings.keys():
-        settings.setdefault("swap", "true")
+    """`gpuslice run` with these flags, ready for a command."""
     return (str(GPUSLICE), "run", *flags({"memory": memory, **settings}), "--")
 
 

@@ -3,6 +3,7 @@
 import subprocess
 
 import pytest
+from kit.commands import OWN_MOUNTS
 from kit.compiler import SHARED
 from kit.sizes import CONTEXT, GIB, STACKS
 from kit.waiting import wait_for
@@ -10,7 +11,6 @@ from kit.waiting import wait_for
 OUT_OF_MEMORY, DEINITIALIZED, ILLEGAL_STATE, UNKNOWN = 2, 4, 401, 999
 SHRUNK = CONTEXT - STACKS + GIB
 
-OWN_MOUNTS = ("unshare", "--user", "--map-root-user", "--mount")
 # ROOT FILE COMMAND...: runs the command in a new root, which has FILE and no other sign of a container.
 NEW_ROOT = """
 root=$1 file=$2; shift 2

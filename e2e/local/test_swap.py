@@ -1,7 +1,9 @@
 """Swap: data leaves the card while its addresses stay, and the program cannot tell."""
 
 import pytest
-from kit import takers
+from kit import proc, takers
+from kit.commands import OWN_MOUNTS
+from kit.paths import GPUSLICE
 from kit.sizes import CONTEXT, GIB, MIB, PAGE, SWAP_STREAMS
 from kit.waiting import wait_for, wait_until
 from kit.worker import INVALID_VALUE, OUT, OutOfMemory
@@ -9,11 +11,19 @@ from kit.worker import INVALID_VALUE, OUT, OutOfMemory
 SIZE = 64 * MIB
 # A `CUmemAccessDesc`: device 0 may read and write.
 READ_WRITE = [1, 3]
+# What the webhook gives the sidecar of a pod with `hostIPC` or `hostPID`.
+IN_HOSTS_NAMESPACES = {"GPUSLICE_SHARES_WITH_HOST": "1"}
+# FOLDER NAME COMMAND...: runs the command with a /dev that has NAME too.
+WITH_DEVICE = """
+mkdir -p "$1/shm" && touch "$1/null" "$1/urandom" "$1/$2"
+for kept in shm null urandom; do mount --rbind "/dev/$kept" "$1/$kept"; done
+mount --rbind "$1" /dev && shift 2 && exec "$@"
+"""
 
 
 @pytest.fixture
 def run(machine):
-    return machine.run(memory=2 * GIB, swap="true")
+    return machine.run(memory=2 * GIB)
 
 
 def swapped(run, worker):
@@ -86,7 +96,7 @@ def test_a_swap_takes_nothing_from_a_budget_that_is_full(machine, run):
 
 
 def test_it_needs_no_checkpoint(simulate):
-    run = simulate(checkpoint="off").run(memory=2 * GIB, swap="true")
+    run = simulate(checkpoint="off").run(memory=2 * GIB)
     idle, waiter = run.worker(), run.worker()
     address = mark(idle, idle.allocate(900 * MIB), SIZE)
     waiter.free(waiter.allocate(900 * MIB))
@@ -169,7 +179,7 @@ def test_a_free_during_another_streams_capture_leaves_the_capture_whole(machine,
 
 def test_on_a_card_that_others_have_filled_a_process_stays_whole(simulate):
     machine = simulate(cards="3Gi")
-    run, outside = machine.run(memory=2 * GIB, swap="true"), machine.baseline().worker()
+    run, outside = machine.run(memory=2 * GIB), machine.baseline().worker()
     worker = run.worker()
     address = mark(worker, worker.allocate(GIB), SIZE)
     run.reclaim("swap")
@@ -191,7 +201,7 @@ def test_with_no_host_memory_a_process_stays_on_the_card(run):
 
 
 def test_a_partly_swapped_waiter_lets_go_of_the_rest_for_one_that_is_working(machine):
-    run = machine.run(memory=2 * GIB, swap="true", max_wait="20s")
+    run = machine.run(memory=2 * GIB, max_wait="20s")
     first, second = run.worker(), run.worker()
     blocks = [mark(first, first.allocate(SIZE), SIZE) for _ in range(14)]
     second.allocate(600 * MIB)
@@ -206,7 +216,7 @@ def test_a_partly_swapped_waiter_lets_go_of_the_rest_for_one_that_is_working(mac
 
 @pytest.mark.parametrize("apart", [False, True], ids=["one run", "two runs"])
 def test_an_importer_is_parked_and_then_sees_its_owners_writes(machine, run, apart):
-    theirs = machine.run(memory=2 * GIB, swap="true") if apart else run
+    theirs = machine.run(memory=2 * GIB) if apart else run
     owner, importer = run.worker(), theirs.worker()
     address = mark(owner, owner.allocate(600 * MIB), 600 * MIB)
     opened = open_in(importer, owner, address)
@@ -257,6 +267,45 @@ def test_an_importer_that_cannot_reach_the_owner_is_told_the_way_out(run):
     owner.kill()
     importer.begin(f"open_ipc({ticket})")
     assert importer.result()[0] == INVALID_VALUE and 'swap: "false"' in importer.errors
+
+
+@pytest.mark.parametrize(
+    ("settings", "swaps"),
+    [
+        ({}, True),
+        ({"swap": "false"}, False),
+        ({"cards": 2}, False),
+        ({"reclaim": "caches"}, False),
+        ({"env": IN_HOSTS_NAMESPACES}, False),
+        ({"env": IN_HOSTS_NAMESPACES, "swap": "true"}, True),
+    ],
+)
+def test_it_is_on_by_default_only_where_it_is_safe(simulate, settings, swaps):
+    run = simulate(cards="8Gi,8Gi").run(**settings)
+    worker = run.worker()
+    worker.allocate(SIZE)
+    run.gpuslice("reclaim", "--force")
+    assert (run.status()["swap"], swapped(run, worker)) == (swaps, SIZE * swaps)
+
+
+@pytest.mark.parametrize("device", ["infiniband", "gdrdrv"])
+@pytest.mark.parametrize("swap", [None, "true"])
+def test_a_container_with_an_rdma_device_swaps_only_if_asked_to(machine, tmp_path, device, swap):
+    run = machine.run(swap=swap)
+    under = (*OWN_MOUNTS, "sh", "-c", WITH_DEVICE, "sh", tmp_path, device)
+    worker = run.worker(under=under)
+    worker.allocate(SIZE)
+    run.park(worker)
+    assert swapped(run, worker) == (SIZE if swap else 0)
+    assert ("RDMA or GDRCopy device" in run.execute(*under, GPUSLICE, "doctor").stdout) == (not swap)
+
+
+def test_zeroes_take_no_host_memory(run):
+    worker = run.worker()
+    address = mark(worker, worker.allocate(GIB), GIB)
+    run.reclaim("swap")
+    resident = int(proc.read(worker.pid, "statm").split()[1]) * 4096
+    assert swapped(run, worker) == GIB and resident < GIB // 4 and is_marked(worker, address, GIB)
 
 
 @pytest.mark.parametrize("flag", ["--cards=2", "--reclaim=caches"])

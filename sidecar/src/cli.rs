@@ -123,7 +123,7 @@ pub struct SettingFlags {
     /// How far down the ladder to go: off, caches or processes [default: processes]
     #[arg(long, value_name = "DEPTH")]
     reclaim: Option<String>,
-    /// Whether idle data moves to host memory by swapping, which is many times faster than parking [default: false]
+    /// Whether idle data is swapped, which is many times faster than parking [default: true with one card and no RDMA]
     #[arg(long, value_name = "true|false")]
     swap: Option<String>,
     /// Empty a process's caches after this long without a CUDA call [default: 60s]

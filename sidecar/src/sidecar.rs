@@ -8,7 +8,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, ensure};
-use gpuslice_api::EngineSettings;
+use gpuslice_api::names::HOST_SHARING_VARIABLE;
+use gpuslice_api::{EngineSettings, Key};
 use gpuslice_ledger::{Pacing, Snapshot};
 use nix::sys::signal::{SigSet, Signal};
 use prometheus::Registry;
@@ -27,7 +28,8 @@ const BUSY_TICK: Duration = Duration::from_millis(10);
 const GRANT_TICK: Duration = Duration::from_secs(1);
 
 pub fn serve(arguments: SidecarArguments) -> Result<ExitCode> {
-    let settings = arguments.settings.read(&[])?;
+    let swap = std::env::var_os(HOST_SHARING_VARIABLE).map(|_| (Key::Swap, "false"));
+    let settings = arguments.settings.read(swap.as_slice())?;
     let pacing = Pacing::from(&settings);
     let mut pod = crate::runs::find()?;
     let (asked, granted) = (settings.cards, pod.grant.cards().len());

@@ -35,6 +35,10 @@ pub struct Spec {
     pub scheduler_name: String,
     pub runtime_class_name: Option<String>,
     pub host_network: bool,
+    #[serde(rename = "hostIPC")]
+    pub host_ipc: bool,
+    #[serde(rename = "hostPID")]
+    pub host_pid: bool,
     pub priority: i32,
     pub preemption_policy: Option<String>,
     pub security_context: SecurityContext,

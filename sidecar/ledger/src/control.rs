@@ -1,5 +1,7 @@
 //! What belongs to the pod as a whole: the sidecar's pulse and settings, and the counters.
 
+use std::path::Path;
+use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::time::Duration;
 
@@ -11,6 +13,9 @@ use crate::{Ledger, State, Step, now, sys};
 /// A sidecar that has been silent for this long is taken to be down.
 const SILENCE: Duration = Duration::from_secs(1);
 
+/// The devices through which a network card or the processor reaches card memory with no CUDA call.
+pub const RDMA_DEVICES: [&str; 2] = ["/dev/infiniband", "/dev/gdrdrv"];
+
 /// The settings that the pod's processes act on. See [`Settings`] for their meaning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
@@ -19,7 +24,7 @@ pub struct Pacing {
     pub idle_after: Duration,
     pub max_wait: Duration,
     pub step_timeout: Duration,
-    pub swap: bool,
+    pub swap: Option<bool>,
 }
 
 impl Pacing {
@@ -37,8 +42,19 @@ impl Pacing {
 impl From<&Settings> for Pacing {
     fn from(settings: &Settings) -> Self {
         let Settings { reclaim, idle_after, max_wait, step_timeout, swap, .. } = *settings;
+        let swap = if settings.can_swap() { swap } else { Some(false) };
         Self { reclaim, idle_after, max_wait, step_timeout, swap }
     }
+}
+
+/// Whether this process's container has one of the [`RDMA_DEVICES`]. It looks once, with no lock.
+#[inline]
+fn has_rdma() -> bool {
+    static FOUND: AtomicU8 = AtomicU8::new(u8::MAX);
+    if FOUND.load(Relaxed) == u8::MAX {
+        FOUND.store(RDMA_DEVICES.iter().any(|device| Path::new(device).exists()).into(), Relaxed);
+    }
+    FOUND.load(Relaxed) != 0
 }
 
 /// A process coming onto a card, with a new context or from being parked, while some process is parked.
@@ -110,7 +126,7 @@ impl Ledger {
         control.idle_after.set(pacing.idle_after);
         control.max_wait.set(pacing.max_wait);
         control.step_timeout.set(pacing.step_timeout);
-        control.swap.store(pacing.swap.into(), Release);
+        control.swap.store(pacing.swap.map_or(2, u64::from), Release);
         control.reclaim.store(pacing.reclaim as u64 + 1, Release);
     }
 
@@ -124,15 +140,21 @@ impl Ledger {
             idle_after: control.idle_after.get(),
             max_wait: control.max_wait.get(),
             step_timeout: control.step_timeout.get(),
-            swap: self.swaps(),
+            swap: self.swap_setting(),
         };
         depth.map_or_else(|| Pacing::from(&Settings::default()), published)
     }
 
-    /// Whether new memory is to be made so that it can be swapped.
+    /// Whether this process makes new memory so that it can be swapped. The sidecar cannot decide that alone,
+    /// since it does not see the devices of the pod's other containers.
     #[inline]
     pub fn swaps(self) -> bool {
-        self.0.control.swap.load(Relaxed) != 0
+        self.swap_setting().unwrap_or_else(|| !has_rdma())
+    }
+
+    #[inline]
+    fn swap_setting(self) -> Option<bool> {
+        [false, true].get(self.0.control.swap.load(Relaxed) as usize).copied()
     }
 
     /// Runs the sidecar's `round`, then sleeps for the time that it returns or until the sidecar is rung.

@@ -75,7 +75,7 @@ pub struct Control {
     pub free_on_cards: [Size; MAX_CARDS],
     /// The ticket of the want that last got room.
     pub served: AtomicU64,
-    /// Not 0 if new memory is to be made so that it can be swapped.
+    /// Whether new memory is made so that it can be swapped: 0 for no, 1 for yes, and 2 for wherever that is safe.
     pub swap: AtomicU64,
     /// What swaps have moved out and in, and how long that took.
     pub swapped: [Size; 2],

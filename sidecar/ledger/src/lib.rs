@@ -30,7 +30,7 @@ mod sys;
 mod vocabulary;
 mod wants;
 
-pub use control::{Arrival, Counters, Pacing, Reclaimed, Traffic};
+pub use control::{Arrival, Counters, Pacing, RDMA_DEVICES, Reclaimed, Traffic};
 pub use file::{Ledger, LedgerError, MAX_GRANT_BYTES, create, read_grant, ring_pipe};
 pub use holding::Holding;
 pub use ladder::{Frees, Idle, LADDER, PARK_IDLE, Rule, SHRINK_IDLE, Undo};

@@ -5,6 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use clap::{Args, Command, FromArgMatches};
+use gpuslice_api::names::HOST_SHARING_VARIABLE;
 use serde_json::{Value, json};
 
 use super::Injection;
@@ -87,6 +88,19 @@ fn a_later_webhook_may_mirror_the_sidecars_image_but_not_undo_the_budget() {
     ] {
         let message = check(pointer, value).unwrap_err().to_string();
         assert!(message.contains(pointer), "{message}");
+    }
+}
+
+#[test]
+fn the_sidecar_of_a_pod_in_the_hosts_namespaces_is_told_so() {
+    for case in ["job", "engine"] {
+        let is_told = |pod: &Value| {
+            let patched = inject(pod, &injection()).unwrap();
+            verify(&patched, &injection()).unwrap();
+            patched["spec"]["initContainers"][0]["env"].to_string().contains(HOST_SHARING_VARIABLE)
+        };
+        assert!(!is_told(&read(case)));
+        assert!(["/spec/hostIPC", "/spec/hostPID"].iter().all(|field| is_told(&edited(case, field, json!(true)))));
     }
 }
 

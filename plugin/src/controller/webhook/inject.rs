@@ -1,6 +1,6 @@
 //! Applies a plan to a pod's JSON. Applying it again changes nothing.
 
-use gpuslice_api::names::{ACCESS_RESOURCE, SLICES_RESOURCE};
+use gpuslice_api::names::{ACCESS_RESOURCE, HOST_SHARING_VARIABLE, SLICES_RESOURCE};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -86,6 +86,9 @@ fn add_ours(spec: &mut Value, read: &Spec, plan: &Plan, injection: &Injection) {
     let place = position_or_insert(init, place, "name", wanted.clone());
     for key in ["args", "restartPolicy"] {
         *field(&mut init[place], key) = wanted[key].clone();
+    }
+    if read.host_ipc || read.host_pid {
+        add(&mut init[place], "env", "name", json!({"name": HOST_SHARING_VARIABLE, "value": "1"}));
     }
 }
 

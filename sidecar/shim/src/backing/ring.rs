@@ -3,6 +3,7 @@
 //! Pinning host memory is slower than copying it, so the data goes through a few small pinned buffers. Each
 //! thread has two: the card fills or empties one while the thread copies the other.
 
+use std::slice;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
@@ -73,7 +74,8 @@ impl Ring {
     }
 
     /// # Safety
-    /// Each span's host memory must be that long, and nothing else may use it until this returns.
+    /// Each span's host memory must be that long, and nothing else may use it until this returns. On the way to
+    /// the host it must be fresh: zeroes are not written, so that they take no memory there.
     pub unsafe fn copy(&mut self, direction: Direction, spans: &[Span]) -> Result {
         let cut = |span: &Span| {
             let Span { card, host, bytes } = *span;
@@ -121,6 +123,11 @@ impl Drop for Ring {
     }
 }
 
+fn is_zeroes(bytes: &[u8]) -> bool {
+    static ZEROES: [u8; 1024] = [0; _];
+    bytes.chunks(ZEROES.len()).all(|chunk| ZEROES.starts_with(chunk))
+}
+
 impl Job {
     fn work(&self, pair: [Buffer; 2]) {
         let result = self.context.with(|| {
@@ -150,7 +157,9 @@ impl Job {
                     span.map(|span| this.stream.download(this.address, span.card, span.bytes)).transpose()?;
                     if let Some(earlier) = std::mem::replace(&mut in_other, span) {
                         other.stream.finish()?;
-                        between(other.address, earlier.host, earlier.bytes);
+                        if !is_zeroes(slice::from_raw_parts(other.address as *const u8, earlier.bytes)) {
+                            between(other.address, earlier.host, earlier.bytes);
+                        }
                     }
                 }
                 if span.is_none() {

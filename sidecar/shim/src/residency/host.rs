@@ -1,7 +1,7 @@
 //! What the host must allow before memory leaves the card.
 
 use gpuslice_api::Bytes;
-use gpuslice_ledger::{Blocker, Seat};
+use gpuslice_ledger::{Blocker, RDMA_DEVICES, Seat};
 
 use crate::os::cgroup::{self, Limit};
 
@@ -34,7 +34,5 @@ fn holds_rdma() -> bool {
         .into_iter()
         .flatten()
         .filter_map(|entry| entry.ok()?.path().read_link().ok());
-    targets
-        .into_iter()
-        .any(|target| target.starts_with("/dev/infiniband") || target.starts_with("/dev/gdrdrv"))
+    targets.into_iter().any(|target| RDMA_DEVICES.iter().any(|device| target.starts_with(device)))
 }

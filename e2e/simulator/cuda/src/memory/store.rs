@@ -9,6 +9,7 @@ use std::{ptr, slice};
 use crate::error::{Error, Result};
 
 const CHUNK: u64 = 64 << 10;
+static ZEROES: [u8; CHUNK as usize] = [0; _];
 
 /// A stretch of a private block. One that is absent reads as zeroes.
 pub enum Chunk {
@@ -67,6 +68,10 @@ impl Store {
         match self {
             Self::Private(chunks) => {
                 for (chunk, inside, done, length) in pieces(offset, from.len() as u64) {
+                    if from[done..done + length] == ZEROES {
+                        chunks.remove(&chunk);
+                        continue;
+                    }
                     let mut bytes = chunks.remove(&chunk).map_or_else(Vec::new, Chunk::into_bytes);
                     bytes.resize(bytes.len().max(inside + length), 0);
                     bytes[inside..inside + length].copy_from_slice(&from[done..done + length]);
