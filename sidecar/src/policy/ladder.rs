@@ -50,6 +50,9 @@ impl Round<'_> {
                     let if_idle = self.idle_needed(process, step, demand.began);
                     self.order(process, step, if_idle);
                     coming += gain;
+                } else if step == Step::Swap && self.is_coming_to_rest(process, step, demand.began) {
+                    // The wait is shorter than a park of someone else would be.
+                    coming += gain;
                 }
             }
         }

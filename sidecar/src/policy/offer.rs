@@ -11,6 +11,8 @@ use super::Round;
 const MOST_DOUBLINGS: u32 = 6;
 /// An agent gives up on a sweep at its first round after the deadline. Only a stopped one is later than this.
 const TIME_TO_REPORT: Duration = Duration::from_millis(500);
+/// An agent dates its process's last call by the round in which it notices that.
+const TIME_TO_NOTICE: Duration = Duration::from_millis(50);
 
 /// A swap is asked for again at once, for the waiter's next allocation, but only after this long if it did not work.
 const AFTER_FAILURE: Duration = Duration::from_millis(100);
@@ -69,6 +71,17 @@ impl Round<'_> {
             && !step.rule().is_blocked(process.blockers.without(Blocker::InFlight))
             && ((idle && (rested || process.tried(step) <= process.last_active))
                 || (rested && is_for_a_stray(process, card, step)))
+    }
+
+    /// Whether a process has done nothing since the shortage `began`, and will soon be idle enough for `step`.
+    pub(super) fn is_coming_to_rest(&self, process: &Process, step: Step, began: Option<Duration>) -> bool {
+        let needed = self.idle_needed(process, step, began);
+        began.is_some_and(|began| process.last_active <= began + TIME_TO_NOTICE)
+            && self.since(process.last_active) < needed
+            && needed <= PARK_IDLE
+            && self.is_available(process)
+            && self.is_open_to(process, step, began)
+            && !step.rule().is_blocked(process.blockers)
     }
 
     /// The step that a process is taking, with its age, unless it is past its deadline.

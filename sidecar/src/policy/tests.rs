@@ -119,6 +119,17 @@ fn only_as_many_are_parked_as_are_needed_longest_idle_first() {
 }
 
 #[test]
+fn nobody_is_parked_for_what_a_process_that_has_just_stopped_will_soon_swap() {
+    let with = |idle, waited| {
+        let (mut last, mut waiter) = (shrunk(process(0, 1000, idle)), waiting(process(2, 0, 0), 1, 1500));
+        last.cards[0].swappable = Bytes::mib(1000);
+        waiter.want.as_mut().unwrap().since = ago(waited);
+        plan([last, shrunk(process(1, 1000, 5000)), waiter])
+    };
+    assert_eq!([with(30, 20), with(110, 100), with(10, 100)], ["", "swap 0", "park 1"]);
+}
+
+#[test]
 fn a_caller_that_retries_is_refused_once_before_anyone_is_parked() {
     let mut waiter = waiting(process(1, 0, 0), 1, 2048);
     waiter.want.as_mut().unwrap().retries = true;
