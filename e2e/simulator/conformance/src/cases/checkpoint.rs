@@ -41,12 +41,12 @@ fn step(name: &str) -> (u32, u64) {
 }
 
 #[track_caller]
-fn park() {
+pub fn park() {
     same!([step("Lock"), step("Checkpoint")], [(0, LOCKED), (0, CHECKPOINTED)]);
 }
 
 #[track_caller]
-fn wake() {
+pub fn wake() {
     same!([step("Restore"), step("Unlock")], [(0, LOCKED), (0, RUNNING)]);
 }
 

@@ -37,12 +37,14 @@ mod nvml;
 mod pools;
 mod sharing;
 mod streams;
+mod swapping;
 
 /// The slowest come first.
 pub fn all() -> impl Iterator<Item = &'static Case> + Send {
     [
         checkpoint::CASES,
         sharing::CASES,
+        swapping::CASES,
         contexts::CASES,
         devices::CASES,
         kernels::CASES,
