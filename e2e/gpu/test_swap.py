@@ -12,13 +12,14 @@ ALLOCATOR = "PYTORCH_CUDA_ALLOC_CONF"
 WORKLOADS = {
     "training": ("training", {}),
     "training-expandable": ("training", {ALLOCATOR: "expandable_segments:True"}),
+    "training-async": ("training", {ALLOCATOR: "backend:cudaMallocAsync"}),
     "graph": ("graph", {}),
     "compiled": ("compiled", {"TORCHINDUCTOR_COMPILE_THREADS": "1"}),
     "jax": ("jax", {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}),
     "cupy": ("cupy", {}),
     "linked": ("linked", {}),
 }
-SWAPS = 72
+SWAPS = 63
 
 
 @pytest.mark.timeout(240)

@@ -24,9 +24,9 @@ if TYPE_CHECKING:
 Size = Union[int, str, None]
 
 
-def run_command(memory: Size = BUDGET, **settings: object) -> tuple[str, ...]:
-    """`gpuslice run` with these flags, ready for a command."""
-    return (str(GPUSLICE), "run", *flags({"memory": memory, **settings}), "--")
+def run_command(memory: Size = BUDGET, build: Path = GPUSLICE, **settings: object) -> tuple[str, ...]:
+    """`gpuslice run` with these flags, ready for a command. `build` is the program."""
+    return (str(build), "run", *flags({"memory": memory, **settings}), "--")
 
 
 UNDER_BUDGET = run_command()
@@ -61,7 +61,7 @@ class Group(Place):
 
 class Run(Group):
     def __init__(
-        self, machine: Machine, memory: Size = BUDGET, env: Variables | None = None, **settings: object
+        self, machine: Machine, memory: Size = BUDGET, env: Variables | None = None, **settings: Any
     ) -> None:
         super().__init__(machine)
         self.budget = memory

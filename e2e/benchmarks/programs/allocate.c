@@ -1,10 +1,10 @@
-// Times allocate + free. Usage: allocate LIVE_ALLOCATIONS THREADS. The commands are `small` and `page`.
+// Times allocate + free. Usage: allocate LIVE_ALLOCATIONS THREADS. The commands are `small`, `page` and `large`.
 #include <pthread.h>
 #include <stdatomic.h>
 
 #include "driver.h"
 
-enum { MAX_THREADS = 64, SMALL = 4096, PAGE = 2 << 20, LIVE_SIZE = 512, PAIRS_A_BATCH = 16 };
+enum { MAX_THREADS = 64, SMALL = 4096, PAGE = 2 << 20, LARGE = 64 << 20, LIVE_SIZE = 512, PAIRS_A_BATCH = 16 };
 static const double TURN_NS = 5e6;
 
 static void *context;
@@ -52,7 +52,7 @@ int main(int argc, char **argv) {
     MUST(pthread_barrier_init(&together, NULL, threads));
     report_ready();
     for (const char *command; (command = next_command());) {
-        size = strcmp(command, "page") == 0 ? PAGE : SMALL;
+        size = strcmp(command, "page") == 0 ? PAGE : strcmp(command, "large") == 0 ? LARGE : SMALL;
         report_time(command, take_turn(threads));
     }
 }

@@ -11,6 +11,12 @@ os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
 torch.use_deterministic_algorithms(True)
 torch.manual_seed(0)
 model = torchvision.models.resnet18(num_classes=10).to("cuda")
+if torch.cuda.get_allocator_backend() == "cudaMallocAsync":
+    import cupy
+
+    # Only a park takes that backend's pools, so the weights go where a swap can reach them.
+    for weight in model.parameters():
+        weight.data = torch.as_tensor(cupy.empty(weight.shape, "float32"), device="cuda").copy_(weight.data)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.001, momentum=0.9)
 
 

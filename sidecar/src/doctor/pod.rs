@@ -39,7 +39,9 @@ pub fn examine(findings: &mut Findings, folder: &Folder) -> Result<Pod> {
         let (out, back) = (&report.counters.swap_out, &report.counters.swap_in);
         findings.ok(format!("swap is on; out {out}; back in {back}"));
     } else if pod.ledger.pacing().swap.is_none() {
-        findings.note("swap is off, as there is an RDMA or GDRCopy device here; set swap to true if no program uses it");
+        findings.note(
+            "swap is off, as there is an RDMA or GDRCopy device here; set swap to true if no program uses it",
+        );
     } else if report.cards.len() == 1 {
         findings.ok("swap is off");
     }

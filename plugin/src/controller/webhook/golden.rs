@@ -100,7 +100,11 @@ fn the_sidecar_of_a_pod_in_the_hosts_namespaces_is_told_so() {
             patched["spec"]["initContainers"][0]["env"].to_string().contains(HOST_SHARING_VARIABLE)
         };
         assert!(!is_told(&read(case)));
-        assert!(["/spec/hostIPC", "/spec/hostPID"].iter().all(|field| is_told(&edited(case, field, json!(true)))));
+        assert!(["/spec/hostIPC", "/spec/hostPID"].iter().all(|field| is_told(&edited(
+            case,
+            field,
+            json!(true)
+        ))));
     }
 }
 
