@@ -78,6 +78,12 @@ def run(machine):
 
 
 @pytest.fixture
+def parking(machine):
+    """A run with swap off, in which data leaves the card only by a park."""
+    return machine.run(swap="false")
+
+
+@pytest.fixture
 def fenced(machine):
     """A run that reclaims nothing, so that what does not fit is refused at once."""
     return machine.run(reclaim="off")

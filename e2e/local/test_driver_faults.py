@@ -26,6 +26,11 @@ exec unshare --root="$root" "$@"
 
 
 @pytest.fixture
+def run(parking):
+    return parking
+
+
+@pytest.fixture
 def faulty(run, build):
     """Makes a worker whose driver has these faults. programs/faulty_driver.c lists them."""
 

@@ -139,7 +139,7 @@ def test_the_ladder_goes_on_while_the_engine_is_stalled(serve, is_ending):
         if is_ending:
             os.kill(sidecar, signal.SIGTERM)
         run.worker().allocate(GIB)
-        assert run.machine.held_by(idle) == 0
+        assert run.machine.held_by(idle) < GIB
         assert (run.sidecar(), run.status().get("engine")) == (sidecar, None)
     finally:
         reader = os.open(mark, os.O_RDONLY | os.O_NONBLOCK)
@@ -158,7 +158,7 @@ def test_a_restarted_sidecar_reclaims_though_its_engine_is_stalled_in_starting(r
     assert Path(sidecar.line()).is_socket()
     wait_for(lambda: run.status()["sidecar"], "running")
     run.worker().allocate(GIB)
-    assert run.machine.held_by(idle) == 0
+    assert run.machine.held_by(idle) < GIB
 
 
 def test_what_calls_change_in_a_declared_model_survives_its_executor(serve):

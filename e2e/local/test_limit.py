@@ -22,11 +22,13 @@ def test_a_parked_process_stays_off_the_card_while_its_grant_is_too_small(run):
     assert sleeper.read(address) == 7
 
 
-def test_a_process_that_a_lower_grant_had_parked_does_not_wake_past_it(run):
+@pytest.mark.parametrize(("swap", "state"), [("true", "swapped"), ("false", "parked")])
+def test_a_process_that_a_lower_grant_took_off_the_card_does_not_wake_past_it(machine, swap, state):
+    run = machine.run(swap=swap)
     sleeper = run.worker()
     address = sleeper.keep(GIB, 7)
     run.set_budget(GIB)
-    run.await_state(sleeper, "parked")
+    run.await_state(sleeper, state)
     with pytest.raises(OutOfMemory):
         sleeper.read(address)
 

@@ -63,16 +63,16 @@ def test_a_waiter_gets_the_memory_once_the_queued_work_has_ended(run):
     address = busy.keep(GIB, 7)
     busy.launch("sim_spin", 700)
     run.worker().allocate(GIB)
-    assert run.machine.held_by(busy) == 0
+    assert run.machine.held_by(busy) < GIB
     assert busy.read(address) == 7
 
 
 @pytest.mark.parametrize("share", [by_ipc, by_descriptor])
-def test_neither_side_of_shared_memory_is_parked(run, share):
-    owner, importer = run.worker(), run.worker()
+def test_neither_side_of_shared_memory_is_parked(parking, share):
+    owner, importer = parking.worker(), parking.worker()
     share(owner, importer, 64 * MIB)
-    assert_stays(run, owner, "exported-memory", "shared memory")
-    assert_stays(run, importer, "imported-memory", "another process's memory")
+    assert_stays(parking, owner, "exported-memory", "shared memory")
+    assert_stays(parking, importer, "imported-memory", "another process's memory")
 
 
 def test_both_sides_can_be_parked_and_woken_once_they_have_let_go(run):
@@ -102,7 +102,7 @@ def test_a_process_with_a_second_copy_of_the_driver_is_reported_and_not_parked(r
 def test_a_process_that_the_host_has_no_room_for_is_not_parked(simulate):
     host_memory = int(re.search(r"MemTotal: *(\d+)", Path("/proc/meminfo").read_text())[1]) << 10
     blocks = host_memory // GIB + 1
-    run = simulate(cards=f"{blocks + 2}Gi").run(memory=f"{blocks + 1}Gi")
+    run = simulate(cards=f"{blocks + 2}Gi").run(memory=f"{blocks + 1}Gi", swap="false")
     worker = run.worker()
     addresses = [worker.allocate(GIB) for _ in range(blocks)]
     assert_stays(run, worker, "host-memory", "too little host memory")
@@ -127,7 +127,7 @@ def old_driver(simulate):
     ("make", "reason"), [(refusing_driver, "checkpoint-failed"), (old_driver, "no-checkpoint-api")]
 )
 def test_without_checkpoints_the_ladder_ends_at_shrinking(simulate, make, reason):
-    run = make(simulate).run(max_wait=FOREVER)
+    run = make(simulate).run(max_wait=FOREVER, swap="false")
     idle, worker = run.worker(), run.worker()
     address = idle.keep(100 * MIB, 7)
     room = BUDGET - 2 * CONTEXT - 100 * MIB + STACKS

@@ -18,7 +18,8 @@ class Scene:
     """A reclaim that is under way. The victim holds 1 GiB, and the waiter needs it."""
 
     def __init__(self, simulate, point, **settings):
-        self.run = simulate(**({"checkpoint_ms": STEP_MS} if point == "park" else {})).run(**settings)
+        machine = simulate(**({"checkpoint_ms": STEP_MS} if point == "park" else {}))
+        self.run = machine.run(swap="false", **settings)
         self.point = point
         self.waiter = self.run.worker()
         self.victim = slow_sweeper(self.run, 900 * MIB) if point == "sweep" else self.run.worker()
@@ -87,7 +88,7 @@ def test_with_the_victim_or_the_sidecar_stopped_the_waiter_is_answered(simulate,
 
 
 def test_a_process_that_is_killed_while_it_wakes_gives_back_the_room_that_it_reserved(simulate):
-    run = simulate(restore_ms=60_000).run()
+    run = simulate(restore_ms=60_000).run(swap="false")
     worker = run.worker()
     worker.allocate(GIB)
     run.park(worker)
@@ -99,13 +100,13 @@ def test_a_process_that_is_killed_while_it_wakes_gives_back_the_room_that_it_res
 
 
 @pytest.mark.parametrize("fate", ["down", "stopped"])
-def test_a_parked_process_wakes_without_the_sidecar_if_there_is_room(run, fate):
-    worker = run.worker()
+def test_a_parked_process_wakes_without_the_sidecar_if_there_is_room(parking, fate):
+    worker = parking.worker()
     address = worker.keep(GIB, 7)
-    run.park(worker)
+    parking.park(worker)
     if fate == "down":
-        run.take_sidecar_down()
+        parking.take_sidecar_down()
     else:
-        os.kill(run.sidecar(), signal.SIGSTOP)
+        os.kill(parking.sidecar(), signal.SIGSTOP)
     assert worker.read(address) == 7
-    assert run.await_exact() == CONTEXT + GIB
+    assert parking.await_exact() == CONTEXT + GIB

@@ -26,22 +26,22 @@ def test_a_small_shortage_only_shrinks_and_the_next_launch_has_its_stack_back(ru
     assert run.machine.peak() <= BUDGET
 
 
-def test_a_large_shortage_shrinks_and_then_parks_and_the_data_comes_back(run):
-    idle = run.worker()
+def test_a_large_shortage_shrinks_and_then_parks_and_the_data_comes_back(parking):
+    idle = parking.worker()
     address = idle.keep(GIB, 7)
-    run.worker().allocate(1500 * MIB)
-    assert (run.machine.held_by(idle), run.state(idle)) == (0, "parked")
-    assert run.entry(idle)["cards"][0]["away"] == CONTEXT + GIB
-    wait_until(lambda: run.counters()["reclaims"]["park"]["count"], "the park to be counted")
-    assert run.counters()["reclaims"]["park"]["bytes"] == CONTEXT + GIB - STACKS
+    parking.worker().allocate(1500 * MIB)
+    assert (parking.machine.held_by(idle), parking.state(idle)) == (0, "parked")
+    assert parking.entry(idle)["cards"][0]["away"] == CONTEXT + GIB
+    wait_until(lambda: parking.counters()["reclaims"]["park"]["count"], "the park to be counted")
+    assert parking.counters()["reclaims"]["park"]["bytes"] == CONTEXT + GIB - STACKS
     assert idle.read(address) == 7
     assert_recursion_works(idle, address)
-    assert run.await_exact() == CONTEXT + GIB
-    assert run.machine.peak() <= BUDGET
+    assert parking.await_exact() == CONTEXT + GIB
+    assert parking.machine.peak() <= BUDGET
 
 
 def test_the_longest_idle_is_parked_and_nobody_else(machine):
-    run = machine.run(memory=4 * GIB)
+    run = machine.run(memory=4 * GIB, swap="false")
     recent, oldest, worker = (run.worker() for _ in range(3))
     for process in (recent, oldest):
         process.allocate(GIB)
@@ -62,16 +62,16 @@ def test_the_longest_idle_is_parked_and_nobody_else(machine):
 
 
 @pytest.mark.parametrize("kind", ["plain", "array", "mapped", "stream_ordered", "graph_node", "stack"])
-def test_memory_of_each_kind_leaves_the_card_and_returns_with_its_charge(run, kind):
-    worker = run.worker()
+def test_memory_of_each_kind_leaves_the_card_and_returns_with_its_charge(parking, kind):
+    worker = parking.worker()
     give_back = TAKERS[kind](worker, 256 * MIB)
-    before = run.await_exact()
-    run.park(worker)
-    assert run.charged() == 0
+    before = parking.await_exact()
+    parking.park(worker)
+    assert parking.charged() == 0
     worker.launch("sim_nop")
-    assert run.await_exact() == before
+    assert parking.await_exact() == before
     give_back()
-    assert run.await_exact() <= before - 250 * MIB
+    assert parking.await_exact() <= before - 250 * MIB
 
 
 def test_a_request_that_no_eviction_could_satisfy_is_refused_at_once_and_evicts_nobody(machine):
@@ -190,7 +190,7 @@ def test_a_process_that_the_driver_took_past_the_budget_still_wakes(run, depth):
 
 
 def test_two_that_take_turns_quickly_are_served_however_often_they_were_parked(machine):
-    run = machine.run(max_wait="2s")
+    run = machine.run(max_wait="2s", swap="false")
     workers = [run.worker(), run.worker()]
     addresses = [worker.keep(GIB, word) for word, worker in enumerate(workers)]
     for turn in range(10):
@@ -198,12 +198,12 @@ def test_two_that_take_turns_quickly_are_served_however_often_they_were_parked(m
     assert run.counters()["wakes"] == 10
 
 
-def test_under_sustained_pressure_an_idle_process_is_parked_with_nobody_waiting(run):
-    workers = [run.worker() for _ in range(2)]
+def test_under_sustained_pressure_an_idle_process_is_parked_with_nobody_waiting(parking):
+    workers = [parking.worker() for _ in range(2)]
     addresses = [worker.keep(GIB, 7) for worker in workers]
     for turn in range(3):
         workers[turn % 2].read(addresses[turn % 2])
-    wait_until(lambda: run.machine.used() == 0, "the last one to be parked too")
+    wait_until(lambda: parking.machine.used() == 0, "the last one to be parked too")
 
 
 def test_a_child_of_a_parked_process_gets_known_answers_and_errors_but_never_blocks(run):

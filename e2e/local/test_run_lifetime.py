@@ -62,7 +62,7 @@ def test_a_killed_sidecar_is_started_again_and_reclaims(run):
     os.kill(first, signal.SIGKILL)
     wait_until(lambda: run.sidecar() != first and run.status()["sidecar"] == "running", "another sidecar")
     run.worker().allocate(GIB)
-    assert run.machine.held_by(idle) == 0 and run.machine.peak() <= BUDGET
+    assert run.machine.held_by(idle) < GIB and run.machine.peak() <= BUDGET
 
 
 def test_a_sidecar_can_print_far_more_than_a_pipe_holds(run):

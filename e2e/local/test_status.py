@@ -63,7 +63,7 @@ def listener():
 
 def test_the_metrics_follow_the_card_through_a_refusal_a_park_and_a_wake(machine):
     port = free_port()
-    run = machine.run(metrics_addr=f"127.0.0.1:{port}")
+    run = machine.run(metrics_addr=f"127.0.0.1:{port}", swap="false")
     worker, card = run.worker(), f'{{card="{machine.card()["uuid"]}"}}'
     address = worker.allocate(GIB)
     with pytest.raises(OutOfMemory):

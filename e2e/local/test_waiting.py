@@ -16,7 +16,7 @@ LARGE = 2560 * MIB
 
 
 def test_a_waiter_outlasts_max_wait_while_its_victim_is_being_parked(simulate):
-    run = simulate(checkpoint_ms=3000).run(memory=MEMORY, max_wait="2s")
+    run = simulate(checkpoint_ms=3000).run(memory=MEMORY, max_wait="2s", swap="false")
     idle, waiter = run.worker(), run.worker()
     idle.allocate(LARGE)
     waiter.allocate(LARGE)
@@ -24,7 +24,7 @@ def test_a_waiter_outlasts_max_wait_while_its_victim_is_being_parked(simulate):
 
 
 def test_a_waiter_outlasts_max_wait_while_the_queue_ahead_of_it_moves(simulate):
-    run = simulate(checkpoint_ms=500).run(memory=MEMORY, max_wait="2s")
+    run = simulate(checkpoint_ms=500).run(memory=MEMORY, max_wait="2s", swap="false")
     sleepers = {}
     for _ in range(5):
         sleeper = run.worker()

@@ -107,8 +107,9 @@ def test_a_waiter_is_not_starved_by_a_process_that_takes_room_as_soon_as_it_is_f
     assert run.machine.peak() <= BUDGET
 
 
-@pytest.mark.parametrize("has_graph", [False, True])
-def test_200_forced_reclaims_at_random_moments_change_no_result(run, has_graph):
+@pytest.mark.parametrize(("has_graph", "last"), [(False, "park"), (True, "park"), (True, "swap")])
+def test_200_forced_reclaims_at_random_moments_change_no_result(machine, has_graph, last):
+    run = machine.run(swap=last == "swap")
     worker = torch_worker(run)
     address, stream = worker.keep(MIB, 0), worker.cuStreamCreate(OUT, 1)
     add_one = partial(worker.launch, "sim_add", address, 1, 1, stream=stream)
@@ -132,7 +133,7 @@ def test_200_forced_reclaims_at_random_moments_change_no_result(run, has_graph):
         # The program's own pause between steps.
         worker.do(f"time.sleep({chance.random() / 200})")
     assert reclaimer.wait() == 0
-    taken = [run.counters()["reclaims"][step]["count"] > 0 for step in ("caches", "shrink", "park")]
+    taken = [run.counters()["reclaims"][step]["count"] > 0 for step in ("caches", "shrink", last)]
     assert taken == [not has_graph, True, True]
     assert worker.errors == ""
     run.await_exact()
