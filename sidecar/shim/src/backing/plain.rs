@@ -187,6 +187,10 @@ pub fn around(address: u64) -> Option<Extent> {
     Some(Extent { start, bytes: *bytes, reserved: *reserved, context: *context })
 }
 
+pub fn containing(address: u64) -> Option<Extent> {
+    around(address).filter(|extent| extent.contains(address))
+}
+
 /// The value that an attribute of the allocation around `address` had when first asked for, or was last given.
 pub fn remember(address: u64, attribute: u32, value: u64, replace: bool) -> u64 {
     let mut table = table::open();

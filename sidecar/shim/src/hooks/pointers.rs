@@ -3,10 +3,10 @@
 use gpuslice_api::Bytes;
 
 use super::call::{Call, Pointer};
+use crate::accounting;
 use crate::backing::plain::{self, Extent};
 use crate::driver::status::{Failure, Result};
 use crate::residency::swap;
-use crate::{accounting, backing};
 
 /// No allocation is here, so the driver gives its answers for an unknown address.
 const NOWHERE: usize = 1 << 12;
@@ -45,20 +45,22 @@ fn correct(extent: Extent, attribute: u32, out: &Pointer<u64>) {
 /// one, the mapping's own answer stands.
 fn lacks_decompression() -> bool {
     const ALGORITHMS: usize = 136;
-    let first = accounting::get().and_then(|accounting| accounting.cards.iter().next());
-    first.is_some_and(|card| card.device.attribute(ALGORITHMS) == Ok(0))
+    let card = accounting::get().and_then(|accounting| accounting.cards.sole());
+    card.is_some_and(|card| card.device.attribute(ALGORITHMS) == Ok(0))
 }
 
-/// Makes a call whose argument `at` is an address. Gives the allocation if the answer needs correcting.
-fn ask(call: &Call, at: usize, address: u64) -> Result<Option<Extent>> {
-    match backing::is_in_use().then(|| plain::around(address)).flatten() {
-        Some(extent) if !extent.contains(address) => call.forward_with(at, NOWHERE).map(|()| None),
-        extent => call.forward().map(|()| extent),
-    }
+/// Makes a call whose argument `at` is an `address`. To the program, the rest of an allocation's last page is nowhere.
+fn forward_address(call: &Call, at: usize, address: u64) -> Result {
+    let is_padding = plain::around(address).is_some_and(|extent| !extent.contains(address));
+    if is_padding { call.forward_with(at, NOWHERE) } else { call.forward() }
 }
 
 pub fn attribute(call: &Call, out: Pointer<u64>, attribute: u32, address: u64) -> Result {
-    ask(call, 2, address).map(|extent| extent.into_iter().for_each(|extent| correct(extent, attribute, &out)))
+    forward_address(call, 2, address)?;
+    if let Some(extent) = plain::containing(address) {
+        correct(extent, attribute, &out);
+    }
+    Ok(())
 }
 
 pub fn attributes(
@@ -68,17 +70,15 @@ pub fn attributes(
     outs: Pointer<Pointer<u64>>,
     address: u64,
 ) -> Result {
-    let extent = ask(call, 3, address)?;
-    if !backing::is_in_use() {
-        return Ok(());
-    }
+    forward_address(call, 3, address)?;
+    let Some(extent) = plain::around(address) else { return Ok(()) };
     let pairs = (0..count as usize).filter_map(|at| which.item(at).read().zip(outs.item(at).read()));
     for (attribute, out) in pairs {
-        match extent {
-            Some(extent) => correct(extent, attribute, &out),
+        if extent.contains(address) {
+            correct(extent, attribute, &out);
+        } else if attribute == HOST_POINTER && out.read() == Some(NOWHERE as u64) {
             // The driver takes an unknown address for the host's, and repeats it.
-            None if attribute == HOST_POINTER && out.read() == Some(NOWHERE as u64) => out.write(address),
-            None => {}
+            out.write(address);
         }
     }
     Ok(())
@@ -86,8 +86,8 @@ pub fn attributes(
 
 /// Only those who hand memory to another device ask for synchronous copies, so it then stays on the card.
 pub fn set_attribute(call: &Call, value: Pointer<u32>, attribute: u32, address: u64) -> Result {
-    let Some(extent) = plain::around(address).filter(|extent| extent.contains(address)) else {
-        return ask(call, 2, address).map(|_| ());
+    let Some(extent) = plain::containing(address) else {
+        return forward_address(call, 2, address);
     };
     let value = value.read().filter(|_| attribute == SYNC_MEMOPS).ok_or(Failure::INVALID_VALUE)?;
     plain::remember(address, attribute, u64::from(value != 0), true);
@@ -101,7 +101,8 @@ pub fn keep_on_card(address: u64, bytes: Bytes) {
 }
 
 pub fn range(call: &Call, start: Pointer<u64>, bytes: Pointer<u64>, address: u64) -> Result {
-    if let Some(extent) = ask(call, 2, address)? {
+    forward_address(call, 2, address)?;
+    if let Some(extent) = plain::containing(address) {
         start.write(extent.start);
         bytes.write(extent.bytes.get());
     }
@@ -125,5 +126,5 @@ pub fn host_flags(call: &Call, _flags: u64, address: u64) -> Result {
 
 /// `cuMemGetAccess`.
 pub fn access(call: &Call, _flags: u64, _location: u64, address: u64) -> Result {
-    ask(call, 2, address).map(|_| ())
+    forward_address(call, 2, address)
 }

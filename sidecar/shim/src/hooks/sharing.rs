@@ -23,7 +23,7 @@ pub fn noting(call: impl FnOnce() -> Result, note: impl FnOnce(&mut Books)) -> R
 }
 
 pub fn export_block(call: &Call, out: Pointer<Ticket>, address: u64) -> Result {
-    if let Some(extent) = plain::around(address).filter(|extent| extent.contains(address) && !out.is_null()) {
+    if let Some(extent) = plain::containing(address).filter(|_| !out.is_null()) {
         let accounting = agent::attached()?;
         accounting.cards.here()?;
         let export = || exports::export(address).map(|ticket| out.write(ticket));
