@@ -76,8 +76,8 @@ pub fn now(depth: Option<Depth>, force: bool) -> Result<ExitCode> {
 /// Gives `order` to every `chosen` process that is on a card, and waits. Returns those that did not answer.
 pub fn carry_out(pod: &Pod, order: Order, chosen: impl Fn(&Process) -> bool) -> Vec<Process> {
     let pacing = pod.ledger.pacing();
-    // A park that has begun is waited for apart.
-    let patience = if order.step == Step::Park { pacing.step_timeout } else { pacing.patience(order.step) };
+    // A swap or a park that has begun is waited for apart.
+    let patience = if order.step.rule().evicts() { pacing.step_timeout } else { pacing.patience(order.step) };
     let began = Instant::now();
     // Each with the number of its order, once it could be given one.
     let mut open: Vec<(Process, Option<u32>)> = pod
