@@ -4,7 +4,7 @@ import pytest
 from kit import proc, takers
 from kit.commands import OWN_MOUNTS
 from kit.paths import GPUSLICE
-from kit.sizes import CONTEXT, GIB, MIB, PAGE, SWAP_STREAMS
+from kit.sizes import CONTEXT, GIB, MIB, PAGE, STACKS, SWAP_STREAMS
 from kit.waiting import wait_for, wait_until
 from kit.worker import INVALID_VALUE, OUT, OutOfMemory
 
@@ -93,6 +93,19 @@ def test_a_swap_takes_nothing_from_a_budget_that_is_full(machine, run):
     assert swapped(run, worker) == 2 * GIB - CONTEXT
     run.set_budget(2 * GIB)
     assert is_marked(worker, address, SIZE) and machine.peak() == 2 * GIB
+
+
+def test_a_process_that_fills_its_budget_fits_again_after_a_swap(machine, run):
+    worker = run.worker()
+    address = mark(worker, worker.allocate(2 * GIB - CONTEXT), SIZE)
+    run.reclaim("swap")
+    assert is_marked(worker, address, SIZE) and machine.peak() == 2 * GIB
+
+
+def test_the_streams_of_a_swap_are_charged_at_once(machine, run):
+    run.worker().allocate(SIZE)
+    run.reclaim("swap")
+    assert run.charged() == machine.used() > CONTEXT - STACKS
 
 
 def test_it_needs_no_checkpoint(simulate):

@@ -91,6 +91,11 @@ impl Cards {
         self.find(device)?.map_err(|uuid| not_granted(device, uuid))
     }
 
+    /// The card of a pod that has one, as a pod that swaps does, once the program has named it.
+    pub fn sole(&self) -> Option<&Card> {
+        self.iter().next()
+    }
+
     /// The granted cards that the program has named so far.
     pub fn iter(&self) -> impl Iterator<Item = &Card> {
         self.devices.iter().filter_map(|cell| cell.get()?.as_ref().ok())

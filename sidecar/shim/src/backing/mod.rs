@@ -3,7 +3,7 @@
 //! The `table` lists it, in pieces. `plain` memory is mapped from the start, since an address that is freed may
 //! be lost. The program's `own` mappings are listed as it makes them. The driver cannot share mapped memory by
 //! a legacy handle, so `exports` and `imports` do that. `moving` takes pieces off the card and back, through
-//! the `ring`.
+//! the `ring` and into a `stash`.
 //!
 //! Nothing here changes a charge. With `swap` off the table is never made, and every call goes to the driver.
 
@@ -13,6 +13,7 @@ pub mod moving;
 pub mod own;
 pub mod plain;
 mod ring;
+mod stash;
 mod table;
 
 pub use self::table::{is_in_use, movable};

@@ -2,17 +2,17 @@
 //!
 //! A piece leaves only once its copy is whole, and its copy goes only once it is back. So a failure loses nothing.
 
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use gpuslice_api::Bytes;
 use gpuslice_ledger::Kind;
 
 use super::ring::{Direction, Ring, STREAMS, Span};
+use super::stash::Stash;
 use super::table::{self, Piece, PieceId};
-use crate::accounting::Accounting;
+use crate::accounting::{Accounting, Card};
 use crate::driver::cuda::Context;
 use crate::driver::status::{Failure, Result};
-use crate::os::pages::Pages;
 use crate::os::{self, Leaked, lock};
 
 /// It is kept while anything is swapped, as a waiter often comes back for more.
@@ -29,26 +29,32 @@ pub fn drop_ring() {
     RING.get().and_then(|ring| lock(ring).take());
 }
 
-/// Makes the ring, if there is none, for copying `all`. Its streams take card memory like anything else.
-pub fn make_ring(accounting: &Accounting, context: Context, all: Bytes) -> Result {
+/// Makes the ring, if there is none, for copying `all`.
+pub fn make_ring(accounting: &Accounting, card: &Card, context: Context, all: Bytes) -> Result {
     let mut ring = lock(RING.get_or_default());
-    if let Some(card) = accounting.cards.iter().next().filter(|_| ring.is_none() && !all.is_zero()) {
-        let room = accounting.take_room(card, STREAMS, Bytes::ZERO);
-        *ring = Some(Ring::new(context, all.get() as usize, room.is_some())?);
-        accounting.measure(card);
+    if ring.is_some() || all.is_zero() {
+        return Ok(());
     }
-    Ok(())
+    // The context keeps what the streams take, so the process must still fit once all of it is back.
+    let whole = {
+        let mut books = accounting.books();
+        books.holding(card.index).away + books.accounts.on(card.index, |account| account.resident())
+    };
+    let fits = whole + STREAMS <= accounting.pod.limits.most(card.index);
+    let room = fits.then(|| accounting.take_room(card, STREAMS, Bytes::ZERO)).flatten();
+    let made = Ring::new(context, all.get() as usize, room.is_some());
+    if let Some(room) = room {
+        room.commit(|books| books.accounts.on(card.index, |account| account.presume(STREAMS)));
+    }
+    accounting.measure(card);
+    made.map(|made| *ring = Some(made))
 }
 
 fn copy(direction: Direction, spans: &[Span]) -> Result {
     let mut ring = lock(RING.get_or_default());
     let ring = ring.as_mut().ok_or(Failure::ILLEGAL_STATE)?;
-    // SAFETY: both callers give the spans of `Pages` that they hold.
+    // SAFETY: only the one thread that moves the process's memory uses its stashes.
     unsafe { ring.copy(direction, spans) }
-}
-
-fn span(piece: &Piece, pages: &Pages) -> Option<Span> {
-    Some(Span { card: piece.window()?, host: pages.address(), bytes: piece.bytes.get() as usize })
 }
 
 impl Batch {
@@ -70,8 +76,8 @@ impl Batch {
         Self::of(bytes, Piece::can_move)
     }
 
-    pub fn to_come_in() -> Option<Self> {
-        Self::of(Bytes::new(u64::MAX), |piece| piece.copy.is_some())
+    pub fn to_come_in(bytes: Bytes) -> Option<Self> {
+        Self::of(bytes, |piece| piece.copy.is_some())
     }
 
     pub fn bytes(&self) -> Bytes {
@@ -80,16 +86,16 @@ impl Batch {
 
     /// `left` is told of each piece as soon as it has.
     pub fn go_out(&self, mut left: impl FnMut(Kind, Bytes)) -> Result {
-        let copies = self.0.iter().map(|(_, bytes, _)| Pages::map(bytes.get() as usize));
-        let copies: Vec<Pages> = copies.collect::<Option<_>>().ok_or(Failure::OUT_OF_MEMORY)?;
-        let spans: Option<Vec<Span>> = {
-            let table = table::open();
-            self.0.iter().zip(&copies).map(|((id, ..), pages)| span(table.pieces.get(id)?, pages)).collect()
+        let span = |(id, bytes, _): &(PieceId, Bytes, Kind)| {
+            let window =
+                table::open().pieces.get(id).and_then(Piece::window).ok_or(Failure::INVALID_VALUE)?;
+            Ok((window, Arc::new(Stash::new(bytes.get() as usize).ok_or(Failure::OUT_OF_MEMORY)?)))
         };
-        copy(Direction::ToHost, &spans.ok_or(Failure::INVALID_VALUE)?)?;
-        for ((id, bytes, kind), pages) in self.0.iter().zip(copies) {
+        let spans = self.0.iter().map(span).collect::<Result<Vec<Span>>>()?;
+        copy(Direction::ToHost, &spans)?;
+        for ((id, bytes, kind), (_, stash)) in self.0.iter().zip(spans) {
             table::open()
-                .change(*id, |piece| piece.leave().map(|()| piece.copy = Some(pages)))
+                .change(*id, |piece| piece.leave().map(|()| piece.copy = Some(stash)))
                 .transpose()?;
             left(*kind, *bytes);
         }
@@ -101,7 +107,7 @@ impl Batch {
         let make = |piece: &mut Piece| {
             let (recipe, _) = piece.movable.ok_or(Failure::INVALID_VALUE)?;
             piece.arrive(recipe.create(piece.bytes)?)?;
-            piece.copy.as_ref().and_then(|pages| span(piece, pages)).ok_or(Failure::INVALID_VALUE)
+            piece.window().zip(piece.copy.clone()).ok_or(Failure::INVALID_VALUE)
         };
         let spans: Result<Vec<Span>> = self
             .0

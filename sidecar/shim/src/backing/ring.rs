@@ -3,20 +3,18 @@
 //! Pinning host memory is slower than copying it, so the data goes through a few small pinned buffers. Each
 //! thread has two: the card fills or empties one while the thread copies the other.
 
-use std::slice;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
 use gpuslice_api::Bytes;
 
+use super::stash::{CHUNK, Stash};
 use crate::driver::cuda::{Context, Stream};
 use crate::driver::mapping;
 use crate::driver::status::Result;
 use crate::os::{self, lock};
 
-/// Measured: both half and twice this size are slower.
-const BUFFER: usize = 2 << 20;
 /// With more, the kernel hands out fresh pages no faster.
 const MOST_THREADS: usize = 12;
 /// What the driver takes on the card for two streams a thread.
@@ -28,12 +26,8 @@ pub enum Direction {
     ToCard,
 }
 
-#[derive(Clone, Copy)]
-pub struct Span {
-    pub card: u64,
-    pub host: usize,
-    pub bytes: usize,
-}
+/// A piece's address on the card, and its place on the host.
+pub type Span = (u64, Arc<Stash>);
 
 #[derive(Clone, Copy)]
 struct Buffer {
@@ -50,7 +44,8 @@ pub struct Ring {
 struct Job {
     context: Context,
     direction: Direction,
-    spans: Vec<Span>,
+    /// Each chunk's address on the card, and its stash and number there.
+    chunks: Vec<(u64, Arc<Stash>, usize)>,
     next: AtomicUsize,
     /// How many threads are still at work, and how the others ended.
     state: Mutex<(usize, Result)>,
@@ -62,37 +57,33 @@ impl Ring {
     /// `own_streams` it uses the context's, which is slower.
     pub fn new(context: Context, bytes: usize, own_streams: bool) -> Result<Self> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let count = 2 * cores.min(MOST_THREADS).min(bytes.div_ceil(16 * BUFFER)).max(1);
+        let count = 2 * cores.min(MOST_THREADS).min(bytes.div_ceil(16 * CHUNK)).max(1);
         context.with(|| {
-            let mut ring = Self { context, memory: mapping::pin(count * BUFFER)?, buffers: Vec::new() };
+            let mut ring = Self { context, memory: mapping::pin(count * CHUNK)?, buffers: Vec::new() };
             for number in 0..count {
                 let stream = if own_streams { Stream::create()? } else { Stream::LEGACY };
-                ring.buffers.push(Buffer { address: ring.memory + number * BUFFER, stream });
+                ring.buffers.push(Buffer { address: ring.memory + number * CHUNK, stream });
             }
             Ok(ring)
         })
     }
 
     /// # Safety
-    /// Each span's host memory must be that long, and nothing else may use it until this returns. On the way to
-    /// the host it must be fresh: zeroes are not written, so that they take no memory there.
+    /// Nothing else may use the stashes until this returns.
     pub unsafe fn copy(&mut self, direction: Direction, spans: &[Span]) -> Result {
-        let cut = |span: &Span| {
-            let Span { card, host, bytes } = *span;
-            (0..bytes).step_by(BUFFER).map(move |done| Span {
-                card: card + done as u64,
-                host: host + done,
-                bytes: BUFFER.min(bytes - done),
-            })
-        };
-        let spans: Vec<Span> = spans.iter().flat_map(cut).collect();
+        let mut chunks = Vec::new();
+        for (card, stash) in spans {
+            chunks.extend(
+                (0..stash.chunks()).map(|number| (card + (number * CHUNK) as u64, stash.clone(), number)),
+            );
+        }
         let (pairs, _) = self.buffers.as_chunks::<2>();
-        let pairs: Vec<[Buffer; 2]> = pairs.iter().take(spans.len()).copied().collect();
+        let pairs: Vec<[Buffer; 2]> = pairs.iter().take(chunks.len()).copied().collect();
         let state = Mutex::new((pairs.len(), Ok(())));
         let job = Arc::new(Job {
             context: self.context,
             direction,
-            spans,
+            chunks,
             next: 0.into(),
             state,
             ended: Condvar::new(),
@@ -123,11 +114,6 @@ impl Drop for Ring {
     }
 }
 
-fn is_zeroes(bytes: &[u8]) -> bool {
-    static ZEROES: [u8; 1024] = [0; _];
-    bytes.chunks(ZEROES.len()).all(|chunk| ZEROES.starts_with(chunk))
-}
-
 impl Job {
     fn work(&self, pair: [Buffer; 2]) {
         let result = self.context.with(|| {
@@ -140,33 +126,28 @@ impl Job {
     }
 
     fn copy_through(&self, [mut this, mut other]: [Buffer; 2]) -> Result {
-        // SAFETY: `copy` was promised the spans, each goes to one thread, and a buffer is used only after
-        // its stream has finished.
-        unsafe {
-            let between = |from: usize, to: usize, bytes| {
-                (from as *const u8).copy_to_nonoverlapping(to as *mut u8, bytes)
-            };
-            let mut in_other: Option<&Span> = None;
-            loop {
-                let span = self.spans.get(self.next.fetch_add(1, Relaxed));
-                if let (Direction::ToCard, Some(span)) = (self.direction, span) {
+        let mut in_other = None;
+        loop {
+            let chunk = self.chunks.get(self.next.fetch_add(1, Relaxed));
+            // SAFETY: `copy` was promised the stashes, each chunk goes to one thread, and a buffer is used only
+            // after its stream has finished.
+            unsafe {
+                if let (Direction::ToCard, Some((card, stash, number))) = (self.direction, chunk) {
                     this.stream.finish()?;
-                    between(span.host, this.address, span.bytes);
-                    this.stream.upload(span.card, this.address, span.bytes)?;
+                    stash.get(*number, this.address as *mut u8);
+                    this.stream.upload(*card, this.address, CHUNK)?;
                 } else if self.direction == Direction::ToHost {
-                    span.map(|span| this.stream.download(this.address, span.card, span.bytes)).transpose()?;
-                    if let Some(earlier) = std::mem::replace(&mut in_other, span) {
+                    chunk.map(|(card, ..)| this.stream.download(this.address, *card, CHUNK)).transpose()?;
+                    if let Some((_, stash, number)) = std::mem::replace(&mut in_other, chunk) {
                         other.stream.finish()?;
-                        if !is_zeroes(slice::from_raw_parts(other.address as *const u8, earlier.bytes)) {
-                            between(other.address, earlier.host, earlier.bytes);
-                        }
+                        stash.put(*number, other.address as *const u8);
                     }
                 }
-                if span.is_none() {
-                    return Ok(());
-                }
-                (this, other) = (other, this);
             }
+            if chunk.is_none() {
+                return Ok(());
+            }
+            (this, other) = (other, this);
         }
     }
 }

@@ -1,17 +1,17 @@
 //! What is mapped where, and what it takes to map it again.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use gpuslice_api::Bytes;
 use gpuslice_ledger::Kind;
 use rustc_hash::FxHashMap;
 
+use super::stash::Stash;
 use crate::accounting::books::PAGE;
 use crate::driver::cuda::{Context, Handle, Location};
 use crate::driver::mapping::{self, READ_WRITE, Recipe};
 use crate::driver::status::Result;
-use crate::os::pages::Pages;
 use crate::os::sockets::Secret;
 use crate::os::{Leaked, lock};
 
@@ -27,7 +27,7 @@ pub struct Piece {
     pub bytes: Bytes,
     pub handle: Option<Handle>,
     /// Its contents, while it is not on the card.
-    pub copy: Option<Pages>,
+    pub copy: Option<Arc<Stash>>,
     /// How to make it again, and what it is charged as. `None` if it must stay where it is.
     pub movable: Option<(Recipe, Kind)>,
     pub location: Location,

@@ -5,7 +5,7 @@ use gpuslice_ledger::{Blocker, Outcome, Step, now};
 
 use super::host;
 use super::quiet::while_quiet;
-use crate::accounting::books::{CardIndex, Event};
+use crate::accounting::books::Event;
 use crate::accounting::{Accounting, Reservation};
 use crate::backing::moving::{self, Batch};
 use crate::backing::{self, exports, imports, plain};
@@ -14,8 +14,6 @@ use crate::driver::status::{Failure, Result};
 use crate::driver::table::Lane;
 use crate::os;
 
-/// Swap is only for a pod with one card.
-const CARD: CardIndex = 0;
 /// A waiter gets the room in steps of at most this.
 const BATCH: Bytes = Bytes::mib(1024);
 
@@ -25,9 +23,6 @@ pub fn if_idle(
     still_idle: impl Fn() -> bool,
     wanted: &dyn Fn() -> Bytes,
 ) -> Outcome {
-    if backing::movable().is_zero() {
-        return Outcome::Done;
-    }
     while_quiet(accounting, Lane::ACTIVE, still_idle, || {
         host::note_rdma(accounting.seat);
         if Step::Swap.rule().is_blocked(accounting.seat.blockers()) {
@@ -39,7 +34,11 @@ pub fn if_idle(
 
 /// What an order takes: only as much as the pod is short, unless it is for `all`.
 pub fn ordered(accounting: &Accounting, all: bool) -> Bytes {
-    if all { BATCH } else { accounting.shortfall(CARD) }
+    if all {
+        BATCH
+    } else {
+        accounting.cards.sole().map_or(Bytes::ZERO, |card| accounting.shortfall(card.index))
+    }
 }
 
 fn context(accounting: &Accounting) -> Option<Context> {
@@ -52,11 +51,12 @@ pub(super) fn all_out(accounting: &Accounting) -> Outcome {
 }
 
 fn go_out(accounting: &Accounting, wanted: impl Fn() -> Bytes) -> Outcome {
-    let Some(context) = context(accounting).filter(|_| !backing::movable().is_zero()) else {
+    let home = accounting.cards.sole().zip(context(accounting));
+    let Some((card, context)) = home.filter(|_| !backing::movable().is_zero()) else {
         return Outcome::Done;
     };
     let (began, mut moved, mut outcome) = (now(), Bytes::ZERO, Outcome::Done);
-    if moving::make_ring(accounting, context, backing::movable()).is_err() {
+    if moving::make_ring(accounting, card, context, backing::movable()).is_err() {
         return Outcome::Failed;
     }
     accounting.transition(Event::SwapBegan, |_| ());
@@ -66,18 +66,18 @@ fn go_out(accounting: &Accounting, wanted: impl Fn() -> Bytes) -> Outcome {
             outcome = Outcome::Blocked;
             break;
         };
-        accounting.books().accounts.on(CARD, |account| account.begin_leaving(batch.bytes()));
+        accounting.books().accounts.on(card.index, |account| account.begin_leaving(batch.bytes()));
         let result = batch.go_out(|kind, bytes| {
             moved += bytes;
             let movable = backing::movable();
             accounting.transition(Event::SwappedOut(bytes), |books| {
-                books.accounts.on(CARD, |account| {
+                books.accounts.on(card.index, |account| {
                     account.remove(kind, bytes);
                     account.swappable = movable;
                 });
             });
         });
-        accounting.books().accounts.on(CARD, |account| account.end_leaving(batch.bytes()));
+        accounting.books().accounts.on(card.index, |account| account.end_leaving(batch.bytes()));
         if result.is_err() {
             outcome = Outcome::Failed;
             break;
@@ -108,17 +108,17 @@ pub(super) fn clear_for_park(accounting: &Accounting) -> Result {
 
 /// Brings it all back, into `room`. After a failure, what has not come back is still in host memory.
 pub(super) fn undo(accounting: &Accounting, room: &mut Reservation) -> Result {
-    let context = context(accounting).ok_or(Failure::ILLEGAL_STATE)?;
+    let (card, context) = (room.card, context(accounting).ok_or(Failure::ILLEGAL_STATE)?);
     let (began, all, _relaxed) = (now(), accounting.books().residency.swapped(), Relaxed::new());
-    moving::make_ring(accounting, context, all)?;
+    moving::make_ring(accounting, card, context, all)?;
     accounting.transition(Event::ReturnBegan(began), |_| ());
     let mut result = imports::map_all(accounting.pod.ledger.pacing().max_wait);
-    if let Some(batch) = result.ok().and_then(|()| Batch::to_come_in()) {
+    if let Some(batch) = result.ok().and_then(|()| Batch::to_come_in(all)) {
         result = batch.come_in(|kind, bytes| {
             let movable = backing::movable();
             accounting.transition(Event::SwappedIn(bytes), |books| {
                 room.release_in(books, bytes);
-                books.accounts.on(CARD, |account| {
+                books.accounts.on(card.index, |account| {
                     account.add(kind, bytes);
                     account.swappable = movable;
                 });
@@ -140,9 +140,10 @@ pub(super) fn undo(accounting: &Accounting, room: &mut Reservation) -> Result {
 
 /// Publishes what a swap could take, after a change to that.
 pub fn note_movable(accounting: &Accounting) {
-    if backing::is_in_use() {
+    if let Some(card) = accounting.cards.sole().filter(|_| backing::is_in_use()) {
         let movable = backing::movable();
-        accounting.enter(CARD, |books| books.accounts.on(CARD, |account| account.swappable = movable));
+        accounting
+            .enter(card.index, |books| books.accounts.on(card.index, |account| account.swappable = movable));
     }
 }
 
