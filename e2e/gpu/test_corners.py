@@ -71,10 +71,10 @@ def test_pytorch_uses_its_own_cache_before_anyone_is_parked_but_not_inside_a_pri
     worker, sibling = with_torch(run, 2)
     sibling.do(f"held = block({GIB}); torch.cuda.synchronize()")
     worker.do(f"block({GIB}); block({GIB + 200 * MIB}); torch.cuda.synchronize()")
-    assert run.counters()["reclaims"]["park"]["count"] == 0
+    assert [run.counters()["reclaims"][step]["count"] for step in ("swap", "park")] == [0, 0]
     worker.do("torch.cuda.empty_cache(); pool = torch.cuda.MemPool()")
     worker.do(f"with torch.cuda.use_mem_pool(pool): held = block({2500 * MIB})")
-    assert run.state(sibling) == "parked"
+    assert run.state(sibling) in ("swapped", "parked")
 
 
 def test_a_sweep_does_not_deadlock_a_kernel_that_waits_for_a_later_launch(run):

@@ -50,7 +50,7 @@ def test_a_parked_process_holds_nothing_and_wakes_with_its_data(machine, figure)
 @pytest.mark.timeout(180)
 def test_eight_notebooks_of_2_gib_take_turns_under_6_gib(machine, figure):
     budget = 6 * GIB
-    with machine.run(memory=budget) as run:
+    with machine.run(memory=budget, swap="false") as run:
         notebooks = [run.workload("notebook") for _ in range(8)]
         with Peak(run) as peak:
             checksums = [notebook.ready().ask("hold", 2 * GIB)["sum"] for notebook in notebooks]
@@ -97,7 +97,7 @@ def test_a_wake_beside_a_busy_notebook_is_refused_and_succeeds_once_there_is_roo
 @pytest.mark.parks
 @pytest.mark.parametrize("allocator", ["expandable_segments:True", "backend:cudaMallocAsync"])
 def test_two_notebooks_with_another_allocator_take_turns_and_exit_while_parked(machine, allocator, figure):
-    with machine.run(memory=4 * GIB) as run:
+    with machine.run(memory=4 * GIB, swap="false") as run:
         notebooks = [run.workload("notebook", PYTORCH_CUDA_ALLOC_CONF=allocator) for _ in range(2)]
         for notebook in notebooks:
             notebook.ready().ask("hold", MIB)

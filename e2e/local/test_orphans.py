@@ -36,7 +36,8 @@ def test_idle_memory_is_reclaimed_and_the_orphan_is_not_counted_on(machine):
     idle.allocate(500 * MIB)
     orphan_of_one_that_held(run, 500 * MIB)
     run.worker().allocate(GIB + 400 * MIB)
-    assert (run.state(idle), run.machine.peak() <= 3 * GIB) == ("parked", True)
+    run.await_state(idle, "parked")
+    assert run.machine.peak() <= 3 * GIB
 
 
 def test_a_child_that_has_called_exec_keeps_nothing(fenced):
