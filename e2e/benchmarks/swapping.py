@@ -1,4 +1,4 @@
-"""How fast swap moves memory, beside one pinned copy and beside parking, and what it costs with no pressure."""
+"""How fast swap moves memory, beside one pinned copy and parking, and what it costs with no pressure."""
 
 from __future__ import annotations
 
@@ -21,7 +21,9 @@ from kit.workload import Workload
 from table import Sides, chosen_rows, ratio_row, row
 from turns import everyone, take_turns
 
-HEADER = "| Measure | Baseline | Swap | Ratio | A/A control | At most | Verdict |\n|---|---|---|---|---|---|---|"
+HEADER = (
+    "| Measure | Baseline | Swap | Ratio | A/A control | At most | Verdict |\n|---|---|---|---|---|---|---|"
+)
 LARGE = 16 * GIB
 PATIENCE = 120
 PROCESSES_A_SIDE = 4
@@ -46,7 +48,9 @@ def bus(host: Host, _: Parking) -> Iterator[str]:
         wake = notebook.ask("synchronize")["seconds"]
         assert out["bytes"] >= LARGE and notebook.ask("checksum")["sum"] == checksum
     yield timed_row("Wake 16 GiB, beside one pinned copy", wake, pinned["to_card"], 1 / 0.7)
-    yield timed_row("Swap out 16 GiB the first time, beside the same", out["seconds"], pinned["to_host"], 1 / 0.33)
+    yield timed_row(
+        "Swap out 16 GiB the first time, beside the same", out["seconds"], pinned["to_host"], 1 / 0.33
+    )
 
 
 def turn(host: Host, count: int, size: int, turns: int, **settings: Any) -> tuple[float, str]:
@@ -81,7 +85,9 @@ def eight(host: Host, parking: Parking) -> Iterator[str]:
 def off_and_on(host: Host, start: Callable[[Run], Workload]) -> Iterator[Sides[Workload]]:
     """Processes under a budget that they never fill. The baseline and the control have swap off."""
     with contextlib.ExitStack() as stack:
-        runs = [stack.enter_context(host.run(memory=24 * GIB, swap=swap)) for swap in ("false", "false", "true")]
+        runs = [
+            stack.enter_context(host.run(memory=24 * GIB, swap=swap)) for swap in ("false", "false", "true")
+        ]
         sides = Sides(*([start(run) for _ in range(PROCESSES_A_SIDE)] for run in runs))
         for process in everyone(sides):
             process.ready()
@@ -107,7 +113,9 @@ def allocate(host: Host, _: Parking) -> Iterator[str]:
 def main() -> None:
     rows = {measure.__name__: measure for measure in (bus, switch, eight, work, allocate)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--beside", type=Path, metavar="GPUSLICE", help="the program of a build that only parks")
+    parser.add_argument(
+        "--beside", type=Path, metavar="GPUSLICE", help="the program of a build that only parks"
+    )
     chosen, beside = chosen_rows(parser, rows), parser.parse_args().beside
     parking: Parking = {"build": beside} if beside else {"swap": "false"}
     print(f"{len(os.sched_getaffinity(0))} CPUs. Parking is that of {beside or 'this build'}.\n\n{HEADER}")

@@ -20,7 +20,9 @@ def worker(run):
 
 def reported(output):
     """The bytes of card memory that it says were freed."""
-    return sum(int(size) * MIB for size in re.findall(r"^(?:caches|shrink|swap|park) +(\d+) MiB", output, re.M))
+    return sum(
+        int(size) * MIB for size in re.findall(r"^(?:caches|shrink|swap|park) +(\d+) MiB", output, re.M)
+    )
 
 
 @pytest.mark.parametrize(
