@@ -17,8 +17,9 @@ def test_the_json_gives_each_process_what_the_card_gives_it(run):
     report, card = run.status(), run.machine.card()
     assert (report["sidecar"], report["reclaim"], len(report["processes"])) == ("running", "processes", 2)
     of_the_card = {name: card[name] for name in ("uuid", "used", "peak")}
+    no_loans = {"limit": BUDGET, "allowance": BUDGET, "lent": 0, "borrowed": 0, "standing": "served"}
     assert report["cards"] == [
-        {**of_the_card, "budget": BUDGET, "context": 2 * CONTEXT, "away": 0, "swapped": 0}
+        {**of_the_card, **no_loans, "budget": BUDGET, "context": 2 * CONTEXT, "away": 0, "swapped": 0}
     ]
     for worker, size in workers.items():
         entry = run.entry(worker)
