@@ -11,13 +11,17 @@ from kit.cluster.inference import Inference
 from kit.cluster.install import TEST_VALUES, Install
 from kit.cluster.kube import Namespace, new_namespace
 from kit.cluster.machines import API_SERVER, OWN_CLUSTER, Daemon, Node
+from kit.cluster.plugin import PLAN
 from kit.cluster.pods import Pods
 from kit.cluster.torch import Torch
 from kit.cluster.witnesses import Witnesses
+from kit.waiting import wait_until
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    parser.addoption("--full", action="store_true", help="the long forms of the churn and the outages")
+    parser.addoption(
+        "--full", action="store_true", help="the long forms of the churn, the outages and preemption"
+    )
     group = parser.getgroup("gpuslice", "testing a cluster of your own")
     group.addoption("--kubeconfig", help="the cluster, on which the chart is installed and then removed")
     group.addoption("--values", help="the chart's values for it")
@@ -96,6 +100,15 @@ def inference(own_cluster: Path, privileged_namespace: Namespace, pods: Pods) ->
 def witnesses(own_cluster: Path, pods: Pods) -> Iterator[Witnesses]:
     with Witnesses.listening(pods) as witnesses:
         yield witnesses
+
+
+@pytest.fixture
+def empty_cards(install: Install, nodes: list[Node]) -> None:
+    def holders() -> list[object]:
+        running = install.namespace.items("pods", "--all-namespaces")
+        return [pod for pod in running if PLAN in pod["metadata"].get("annotations", {})]
+
+    wait_until(lambda: not holders(), "earlier tests' pods to go")
 
 
 @pytest.fixture

@@ -11,29 +11,25 @@ from pathlib import Path
 import pytest
 from kit.cluster.install import CHART
 from kit.cluster.kube import is_ready
-from kit.cluster.plugin import RECORD
+from kit.cluster.plugin import PLAN, RECORD, Plugin
 from kit.cluster.pods import deployment
 from kit.cluster.process import process
-from kit.commands import output
+from kit.commands import Refused, output
 from kit.paths import ROOT
-from kit.waiting import eventually, wait_until
+from kit.waiting import eventually, wait_for, wait_until
 
-PLAN = "placement.gpuslice.io/plan"
 HUB = """\
 apiVersion: kubescheduler.config.k8s.io/v1
 kind: KubeSchedulerConfiguration
 leaderElection: {leaderElect: false}
 profiles: [{schedulerName: hub}]
 """
+pytestmark = pytest.mark.usefixtures("empty_cards")
 
 
-@pytest.fixture(autouse=True)
-def empty_cards(install, nodes):
-    def holders():
-        running = install.namespace.items("pods", "--all-namespaces")
-        return [pod for pod in running if PLAN in pod["metadata"].get("annotations", {})]
-
-    wait_until(lambda: not holders(), "earlier tests' pods to go")
+def kubectl_gpuslice(kubeconfig, *options):
+    path = f"PATH={ROOT / 'dist/bin'}:{os.environ['PATH']}"
+    return output("env", path, f"KUBECONFIG={kubeconfig}", "kubectl", "gpuslice", *options)
 
 
 def cards(namespace, name):
@@ -86,6 +82,40 @@ def test_replicas_get_different_cards_unless_they_ask_to_be_packed(namespace, po
     assert len(set().union(*given)) == used
 
 
+def test_borrowers_that_would_compete_and_urgent_pods_get_different_cards(namespace, pods):
+    def placed(name, **annotations):
+        return place(namespace, pods.pod(name, memory="1Gi", **annotations))
+
+    first, fits, competes = (
+        placed(f"b{n}", **{"memory-limit": limit}) for n, limit in enumerate(["4Gi", "2Gi", "4Gi"])
+    )
+    assert first == fits != competes
+    assert placed("urgent", priority="high") != placed("also-urgent", priority="high")
+
+
+def test_a_loan_shows_in_the_nodes_record_and_in_kubectl_gpuslice(install, namespace, pods, node, kubeconfig):
+    def used():
+        return {card["uuid"] for card in Plugin(install, node.name).record()["cards"] if card["used"] >= 16}
+
+    def shows_the_loan():
+        (card,) = (
+            card for card in json.loads(kubectl_gpuslice(kubeconfig, "--json"))["cards"] if card["pods"]
+        )
+        assert [card["limits"], card["borrowed"]] == [12 << 30, own["used"] - (1 << 30)]
+        # Of what is borrowed, 512 MiB are promised to nobody.
+        assert card["lent"] >= card["borrowed"] - (768 << 20)
+
+    packed = {"placement": "pack", "memory-limit": "6Gi"}
+    cards = place(namespace, pods.pod("lender", memory="6Gi", **packed))
+    assert place(namespace, pods.pod("borrower", memory="1Gi", **packed)) == cards
+    namespace.await_ready("lender", "borrower")
+    with process(namespace, "borrower") as app:
+        assert app("allocate 4096") == 0
+        (own,) = namespace.status("borrower")["cards"]
+        wait_for(used, cards)
+        eventually(shows_the_loan)
+
+
 def test_a_pod_chooses_or_avoids_cards(namespace, pods, nodes):
     wanted = nodes[1].uuids()[2]
     assert place(namespace, pods.anywhere().pod("p", memory="1Gi", **{"card-models": wanted})) == {wanted}
@@ -107,16 +137,13 @@ def test_a_pending_pod_is_told_the_largest_room_and_starts_when_there_is_enough(
 
 
 def test_kubectl_gpuslice_shows_each_card_and_why_a_pod_waits(namespace, pods, kubeconfig):
-    def kubectl_gpuslice(*options):
-        path = f"PATH={ROOT / 'dist/bin'}:{os.environ['PATH']}"
-        return output("env", path, f"KUBECONFIG={kubeconfig}", "kubectl", "gpuslice", *options)
-
     def shows_both():
-        overview = json.loads(kubectl_gpuslice("--json"))
+        overview = json.loads(kubectl_gpuslice(kubeconfig, "--json"))
         (card,) = (card for card in overview["cards"] if card["pods"])
         assert len(overview["cards"]) == 8
         assert [card[name] for name in ("uuid", "promised", "free")] == [own["uuid"], 2 << 30, 5632 << 20]
-        assert card["pods"] == [{"pod": f"{namespace.name}/p", "promised": 2 << 30, "used": own["used"]}]
+        share = {"pod": f"{namespace.name}/p", "promised": 2 << 30, "limit": 2 << 30, "used": own["used"]}
+        assert card["pods"] == [share]
         assert card["used"] >= own["used"] > 512 << 20
 
     namespace.start(pods.pod("p", memory="2Gi"))
@@ -125,7 +152,8 @@ def test_kubectl_gpuslice_shows_each_card_and_why_a_pod_waits(namespace, pods, k
         assert app("allocate 512") == 0
         (own,) = namespace.status("p")["cards"]
         eventually(shows_both)
-    assert "huge  the pod needs 9216Mi on one card, and the largest room is 7680Mi" in kubectl_gpuslice()
+    reason = "huge  the pod needs 9216Mi on one card, and the largest room is 7680Mi"
+    assert reason in kubectl_gpuslice(kubeconfig)
 
 
 @pytest.fixture
@@ -183,10 +211,28 @@ def test_the_port_that_binds_is_closed_to_the_network(install):
             socket.create_connection((address, port))
 
 
-def test_spread_and_a_listed_scheduler_that_reaches_the_standby(
+def assert_limits_are_bounded_at_one_card_and_pods_lend(namespace, pods, card):
+    def borrower(name, limit):
+        return pods.pod(name, memory="1Gi", **{"memory-limit": limit, "card-models": card})
+
+    place(namespace, borrower("first", "6Gi"))
+    namespace.create(borrower("second", "2Gi"))
+    wait_until(lambda: "would exceed scheduler.maxLimitRatio" in namespace.events("second"), "the reason")
+    namespace.annotate("first", "memory-limit=5Gi")
+    assert cards(namespace, "second") == {card}
+    with pytest.raises(Refused, match="scheduler.maxLimitRatio allows; write at most 5632Mi"):
+        namespace.annotate("first", "memory-limit=6Gi")
+
+    assert namespace.get("pod", "ours")["metadata"]["annotations"]["gpuslice.io/lend"] == "true"
+    namespace.annotate("ours", "lend=false")
+
+
+def test_other_values_and_a_listed_scheduler_that_reaches_the_standby(
     install, namespace, pods, kubeconfig, tmp_path
 ):
-    with install.values("scheduler.policy=spread", "scheduler.others.callingExtender={hub}"):
+    """One change of the values serves all, as it takes long."""
+    values = ["scheduler.policy=spread", "scheduler.maxLimitRatio=1", "pods.lend=true"]
+    with install.values(*values, "scheduler.others.callingExtender={hub}"):
         controllers = "--selector=app.kubernetes.io/component=controller"
         wait_until(lambda: len(install.namespace.items("pods", controllers)) == 2, "the old replicas to end")
         _, standby = replicas(install)
@@ -219,3 +265,5 @@ def test_spread_and_a_listed_scheduler_that_reaches_the_standby(
                 hub.kill()
         assert len(ours | theirs) == 4
         assert namespace.get("pod", "theirs")["spec"]["schedulerName"] == "hub"
+        namespace.kubectl("delete", "pod", "theirs")
+        assert_limits_are_bounded_at_one_card_and_pods_lend(namespace, pods, min(theirs))

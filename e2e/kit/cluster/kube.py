@@ -60,8 +60,8 @@ class Namespace:
 
     def start(self, *pods: Object) -> None:
         """Creates pods, and waits until all their containers run."""
-        for pod in pods:
-            self.create(pod)
+        several = {"apiVersion": "v1", "kind": "List", "items": pods}
+        self.kubectl("create", "--filename=-", "--validate=false", stdin=json.dumps(several))
         self.await_ready(*(pod["metadata"]["name"] for pod in pods))
 
     def await_ready(self, *pods: str) -> None:

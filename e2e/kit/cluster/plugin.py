@@ -11,6 +11,7 @@ from .install import SLICES, Install
 from .kube import Namespace, Object
 
 RECORD = "node.gpuslice.io/cards"
+PLAN = "placement.gpuslice.io/plan"
 
 
 @dataclass(frozen=True)
