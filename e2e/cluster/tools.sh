@@ -89,6 +89,11 @@ need_torch() {
     once model from_hub sentence-transformers/all-MiniLM-L6-v2
 }
 
+# JupyterHub's spawner, for the Python that PyTorch brings.
+need_kubespawner() {
+    once kubespawner from_pypi jupyterhub-kubespawner==7.1.0 jupyterhub==6.1.1
+}
+
 from_pypi() {
     "$TOOLS/torch/bin/python3" -m pip install --quiet --root-user-action=ignore --target "$@"
 }
