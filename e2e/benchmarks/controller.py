@@ -70,6 +70,7 @@ def filters(port: int, names: list[str]) -> list[Call]:
             ("no slices", None, fleet.pod("p", 0)),
             ("4Gi", 20, fleet.admitted("p", 16)),
             ("17Gi on 4 cards", 20, fleet.admitted("p", 68, cards=4)),
+            ("1Gi with a limit of 16Gi", 20, fleet.admitted("p", 4, limit="16Gi")),
             ("22Gi", 20, fleet.admitted("p", 88)),
         ]
     ]
@@ -80,17 +81,19 @@ def reviews(port: int, secret: Object) -> list[Call]:
     trust.check_hostname = False
     connection = HTTPSConnection("127.0.0.1", port, context=trust)
 
-    def review(pod: Object) -> bytes:
+    def review(pod: Object, old: Object | None = None) -> bytes:
         core = {"group": "", "version": "v1"}
         request = {"uid": "1", "kind": core | {"kind": "Pod"}, "resource": core | {"resource": "pods"}}
-        rest = {"operation": "CREATE", "userInfo": {}, "object": pod}
+        rest = {"operation": "UPDATE" if old else "CREATE", "userInfo": {}, "object": pod, "oldObject": old}
         return encode(
             {"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request | rest}
         )
 
+    borrower, raised = (fleet.admitted("p", 4, limit=limit) for limit in ("8Gi", "16Gi"))
     return [
         Call("Webhook, no annotation", None, connection, "/mutate", review(fleet.pod("p", 0))),
         Call("Webhook, 4Gi", 5, connection, "/mutate", review(fleet.pod("p", 16))),
+        Call("Webhook, a higher limit", 5, connection, "/validate", review(raised, old=borrower)),
     ]
 
 
@@ -124,6 +127,7 @@ def measure(api: Fleet, kubeconfig: Path, rounds: int) -> None:
         f"--extender-port={extender}",
         "--own-metrics-port=0",
         "--image=i",
+        "--max-limit-ratio=4",
     ]
     began = time.monotonic()
     with subprocess.Popen([PLUGIN, "controller", *flags], env={"KUBECONFIG": str(kubeconfig)}) as controller:

@@ -17,7 +17,7 @@ CARDS = 8
 SLICES_A_CARD = 90
 
 
-def pod(name: str, slices: int, cards: int = 1) -> Object:
+def pod(name: str, slices: int, cards: int = 1, limit: str = "") -> Object:
     """A pod as a user writes it, of about the size that a Deployment's is."""
     container = {
         "name": "app",
@@ -27,6 +27,7 @@ def pod(name: str, slices: int, cards: int = 1) -> Object:
         "resources": {"limits": {"cpu": "2", "memory": "8Gi"}, "requests": {"cpu": "2", "memory": "8Gi"}},
     }
     annotations = {"gpuslice.io/memory": f"{slices * SLICE_MIB}Mi", "gpuslice.io/cards": str(cards)}
+    annotations |= {"gpuslice.io/memory-limit": limit} if limit else {}
     metadata = {"name": name, "namespace": "team", "uid": str(uuid.uuid5(uuid.NAMESPACE_DNS, name))}
     return {
         "apiVersion": "v1",
@@ -39,16 +40,17 @@ def pod(name: str, slices: int, cards: int = 1) -> Object:
     }
 
 
-def admitted(name: str, slices: int, cards: int = 1) -> Object:
+def admitted(name: str, slices: int, cards: int = 1, limit: str = "") -> Object:
     """The same with its sidecar."""
-    result = pod(name, slices, cards)
+    result = pod(name, slices, cards, limit)
     limits = {"gpuslice.io/slices": str(slices * cards)}
-    result["spec"]["initContainers"] = [{"name": "gpuslice", "resources": {"limits": limits}}]
+    env = [{"name": "GPUSLICE_FOLLOWS_EDITS", "value": "true"}]
+    result["spec"]["initContainers"] = [{"name": "gpuslice", "env": env, "resources": {"limits": limits}}]
     return result
 
 
 class Fleet(ThreadingHTTPServer):
-    """Every card holds at least one pod if there are enough to go round."""
+    """Every card holds at least one pod if there are enough to go round. Every other pod borrows."""
 
     def __init__(self, nodes: int, pods_a_node: int) -> None:
         super().__init__(("127.0.0.1", 0), _Handler)
@@ -64,13 +66,16 @@ class Fleet(ThreadingHTTPServer):
         cards = [f"GPU-{uuid.uuid5(uuid.NAMESPACE_DNS, f'{name}/{index}')}" for index in range(CARDS)]
         given = {}
         for index, slices in enumerate(sizes):
-            held, card = admitted(f"{name}-{index}", slices), cards[index % CARDS]
+            held, card = admitted(f"{name}-{index}", slices, limit="16Gi" * (index % 2)), cards[index % CARDS]
             held["metadata"]["annotations"]["placement.gpuslice.io/plan"] = card
             held["spec"]["nodeName"] = name
             held["status"] = {"phase": "Running", "startTime": "2026-01-01T00:00:00Z"}
             given[held["metadata"]["uid"]] = [card]
             self.lists["pods"].append(json.dumps(held))
-        offers = [{"uuid": card, "slices": SLICES_A_CARD} for card in cards]
+        offers = [
+            {"uuid": card, "slices": SLICES_A_CARD, "whole": SLICES_A_CARD, "model": "NVIDIA L4"}
+            for card in cards
+        ]
         record = {"version": 1, "sliceSize": SLICE_MIB << 20, "cards": offers, "given": given}
         metadata = {"name": name, "annotations": {"node.gpuslice.io/cards": json.dumps(record)}}
         self.lists["nodes"].append(json.dumps({"metadata": metadata}))
