@@ -71,6 +71,15 @@ def test_a_spec_that_asks_to_see_every_card_is_refused(module_namespace, pods):
     assert "sets NVIDIA_VISIBLE_DEVICES" in refusal(module_namespace, pods.pod("p", app, memory="1Gi"))
 
 
+def test_a_network_card_of_nvidias_may_be_requested_and_a_whole_gpu_may_not(module_namespace, pods):
+    def requesting(resource):
+        return pods.pod("p", pods.container(resources={"limits": {resource: "1"}}), memory="1Gi")
+
+    (app,) = module_namespace.admit(requesting("nvidia.com/hostdev"))["spec"]["containers"]
+    assert app["resources"]["limits"] == {"nvidia.com/hostdev": "1", ACCESS: "1"}
+    assert "requests nvidia.com/gpu" in refusal(module_namespace, requesting("nvidia.com/gpu"))
+
+
 @pytest.mark.parametrize(
     "annotations", [{"memory": "125Gi", "cards": "2"}, {"cards": "0"}, {"memory": "1Gi", "models": "a: m:f"}]
 )

@@ -23,6 +23,7 @@ def test_refusals_make_one_event_and_the_pods_figures_last_as_long_as_it(install
     assert metrics.value("gpuslice_pod_unenforced", **labels) == 0
     (message,) = warnings(namespace, "p", "GpuOutOfMemory")
     assert f"{really >> 20} MiB of 2048 MiB on {card['uuid']}" in message and '"python3" (pid' in message
+    assert "of 1024 MiB, was refused" in message and "No other process holds memory" in message
 
     namespace.kubectl("delete", "pod", "p")
     plugin.await_metric("gpuslice_pod_budget_bytes", None, **labels)

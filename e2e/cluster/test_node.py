@@ -154,3 +154,19 @@ def test_an_ended_pods_folder_is_removed_and_a_running_pods_is_kept(namespace, p
     assert json.loads((folder / "grant/grant.json").read_text())["cards"][0]["bytes"] == 1280 << 20
     assert [copy.name for copy in node.path("/var/lib/gpuslice/pairings").iterdir()] == [folder.name]
     wait_until(lambda: not any(node.path("/run/gpuslice-pods/trash").iterdir()), "the trash to be emptied")
+
+
+def test_a_grant_is_made_again_in_its_own_order_once_the_tmpfs_is_lost(install, namespace, pods, nodes):
+    # The simulator's UUIDs are random, and where they are sorted both orders are the same.
+    node = min(nodes, key=lambda node: node.uuids() == sorted(node.uuids()))
+    namespace.start(pods.on(node.name).pod("p", memory="1Gi", cards="4"))
+
+    def orders():
+        grants = (json.loads((folder / "grant/grant.json").read_text()) for folder in node.pod_folders())
+        return [[card["uuid"] for card in grant["cards"]] for grant in grants if len(grant["cards"]) == 4]
+
+    assert node.uuids() in orders()
+    node.path("/run/gpuslice-pods/pods").rename(node.path("/run/gpuslice-pods/trash/lost"))
+    install.namespace.kubectl("delete", "pod", install.plugin(node.name)["metadata"]["name"])
+    install.await_serving()
+    assert set(map(tuple, orders())) == {tuple(node.uuids())}

@@ -2,7 +2,7 @@
 
 import pytest
 from kit.commands import Refused
-from kit.waiting import wait_until
+from kit.waiting import wait_for, wait_until
 
 # Annotations, limits and the scheduler, and then the MiB that the author meant on each card.
 FORMS = {
@@ -14,7 +14,15 @@ FORMS = {
         [3072, 3072],
     ),
     "kai": ({"gpu-fraction": "0.5"}, {}, "kai-scheduler", [3840]),
-    "runai": ({"nvidia.com/container.app.gpu-memory.request": "1G"}, {}, "runai-scheduler", [1024]),
+    "runai": (
+        {
+            "nvidia.com/container.app.gpu-memory.request": "1G",
+            "nvidia.com/container.app.gpu-memory.limit": "4Gi",
+        },
+        {},
+        "runai-scheduler",
+        [1024],
+    ),
     "aliyun": ({}, {"aliyun.com/gpu-mem": 2}, "default-scheduler", [2048]),
 }
 
@@ -41,6 +49,14 @@ def test_each_tools_pod_runs_unchanged_with_the_budget_that_was_meant(own_cluste
     assert budgets == {tool: form[-1] for tool, form in FORMS.items()}
     written = namespace.get("pod", "hami")["metadata"]["annotations"]
     assert (written["gpuslice.io/compute-weight"], written["gpuslice.io/priority"]) == ("30", "high")
+    wait_for(lambda: namespace.status("runai")["cards"][0]["limit"], 4 << 30)
+
+    namespace.kubectl("annotate", "namespace", namespace.name, "gpuslice.io/default-memory=1280Mi")
+    replica = pods.anywhere().pod(
+        "shared", pods.container(resources={"limits": {"nvidia.com/gpu.shared": 1}})
+    )
+    admitted = wait_until(lambda: namespace.admit(replica), "the default to count")
+    assert admitted["metadata"]["annotations"]["gpuslice.io/memory"] == "1280Mi"
 
 
 def test_a_cap_on_compute_is_refused_and_only_where_pods_are_translated(own_cluster, namespace, pods):

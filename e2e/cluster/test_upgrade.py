@@ -13,6 +13,7 @@ from kit.cluster.machines import kill_container
 from kit.cluster.plugin import Plugin, warnings
 from kit.cluster.process import WORKLOAD, answers, fills_budget, process, unshimmed
 from kit.cluster.verdict import Shape
+from kit.commands import Refused
 from kit.paths import ROOT
 from kit.sizes import CARD_MIB, CONTEXT_MIB, MIB
 from kit.waiting import wait_for, wait_until
@@ -106,6 +107,10 @@ def test_an_upgrade_disturbs_no_pod_and_old_shims_work_with_the_new_plugin(
     assert shim_in(namespace, "old") == shim_in(namespace, "over") == shim_of(old_build) != shim_of(ROOT)
     assert "(deleted)" not in namespace.exec("old", "grep", "libgpuslice", "/proc/1/maps")
 
+    if "GPUSLICE_FOLLOWS_EDITS" not in str(namespace.get("pod", "idle")["spec"]):
+        with pytest.raises(Refused, match="created under an earlier gpuslice"):
+            namespace.annotate("idle", "memory-limit=2Gi")
+
     # The new plugin audits old pods by their old ledgers.
     assert_only_the_pod_over_its_budget_is_reported(Plugin(install, node.name), namespace, "old", "over")
 
@@ -122,3 +127,11 @@ def test_an_upgrade_disturbs_no_pod_and_old_shims_work_with_the_new_plugin(
     assert shim_in(namespace, "new") == shim_of(ROOT)
     assert all(witness.holds() for witness in [*old, *witnesses.await_living("new", 1)])
     assert witnesses.verdict.faults == []
+
+    # The old build stays on the node for as long as a pod has it mounted.
+    def builds():
+        return len(list(node.path("/var/lib/gpuslice").glob(f"*/{SHIM}")))
+
+    assert builds() == 2
+    namespace.kubectl("delete", "pod", "idle", "old")
+    wait_for(builds, 1)
