@@ -61,6 +61,12 @@ class Host(Machine):
     def held(self, card: int = 0) -> dict[int, int]:
         return nvml.bytes_by_pid(card)
 
+    def run(self, **settings: Any) -> Run:
+        """An RDMA or GDRCopy device would turn swap off, though no test uses one. So it is asked for."""
+        can_swap = settings.get("cards", 1) == 1 and settings.get("reclaim", "processes") == "processes"
+        is_this_build = "build" not in settings
+        return super().run(**{"swap": "true" if can_swap and is_this_build else None, **settings})
+
     def simulate(self, **settings: object) -> Simulated:
         """Makes a machine with fresh simulated cards. The settings are those of e2e/simulate."""
         return Simulated(self, **settings)
