@@ -140,6 +140,13 @@ impl Seat {
         ticket
     }
 
+    /// Changes how much is wanted, keeping the place in the queue. The waiter then looks again at once.
+    pub fn resize_want(self, bytes: Bytes) {
+        self.slot.want.bytes.set(bytes);
+        self.renew_want();
+        sys::ring(&self.slot.want_bell);
+    }
+
     /// Tells the later waiters that the queue is moving.
     pub fn note_served(self, ticket: u64) {
         self.ledger.0.control.served.store(ticket, Release);

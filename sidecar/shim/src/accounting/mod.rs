@@ -27,7 +27,7 @@ pub use self::cards::{Card, DEFAULT_STACK};
 pub use self::deadline::Deadline;
 pub use self::measure::Pool;
 use self::pod::Pod;
-pub use self::queue::{Asker, Waited};
+pub use self::queue::{Asker, FillPart, TakePart, Waited};
 pub use self::refusal::BACK_OFF;
 pub use self::room::Reservation;
 use crate::driver::NCCL_IN_USE;

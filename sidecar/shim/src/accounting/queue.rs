@@ -54,7 +54,13 @@ pub struct Asker {
     pub can_pause: bool,
     /// It asks for what the process already had, and cannot go on without.
     pub is_wake: bool,
+    /// It can use part of the room while another process is still freeing the rest.
+    pub fills_part: Option<FillPart>,
 }
+
+/// Is told how much is free, and fills what it takes of that. After a failure it holds none of it.
+pub type FillPart = for<'a> fn(&'a Accounting, Bytes, &mut TakePart<'_, 'a>) -> Result;
+pub type TakePart<'f, 'a> = dyn FnMut(Bytes) -> Option<Reservation<'a>> + 'f;
 
 impl Asker {
     /// Whether this thread's request is part of its answer to an early refusal.
@@ -86,6 +92,9 @@ struct Wait<'a> {
     lack: Option<Lack>,
     last_served: u64,
     next_ring: Duration,
+    /// What the pod held when it began, and whether another process has since been seen making room.
+    used_at_first: Bytes,
+    is_being_served: bool,
 }
 
 impl Accounting {
@@ -170,8 +179,16 @@ impl Accounting {
         let bar = is_asked.then(|| self.bar_to_borrowing(card.index, bytes)).flatten();
         let (retries, borrows) = (refuse_early, bar.is_none());
         let want = Want { ticket: 0, card: card.index, bytes, since, retries, patient, can_park, borrows };
-        let mut wait =
-            Wait { card, want, asker, lack: None, last_served: ledger.last_served(), next_ring: since };
+        let mut wait = Wait {
+            card,
+            want,
+            asker,
+            lack: None,
+            last_served: ledger.last_served(),
+            next_ring: since,
+            used_at_first: ledger.used(card.index),
+            is_being_served: false,
+        };
         match self.queue_for(&mut wait, deadline) {
             Some(Waited::Room(reservation)) => {
                 ledger.count_wait_granted(now().saturating_sub(since));
@@ -189,8 +206,8 @@ impl Accounting {
             None if refuse_early => retrying().set((bytes, now() + RETRY_WINDOW)),
             None => {
                 retrying().take();
-                let cause = bar.map(Bar::cause).or(self.lack(&want).map(Lack::cause));
-                self.refuse(card, bytes, asker.backs_off, cause);
+                let cause = bar.map(Bar::cause).or(self.lack(&wait.want).map(Lack::cause));
+                self.refuse(card, wait.want.bytes, asker.backs_off, cause);
             }
         }
         if deadline.has_passed() {
@@ -261,19 +278,51 @@ impl Accounting {
             }
         };
         loop {
-            let ticket = self.seat.begin_want(want);
+            let ticket = self.seat.begin_want(wait.want);
             wait.next_ring = now();
             let answer = self.seat.await_want(ticket, POLL, |verdict| {
                 let leave = self.look(wait, deadline, ticket);
-                self.attempt(card, Want { ticket, ..want }, verdict, deadline).or(leave.map(Some))
+                let answer =
+                    self.attempt(card, Want { ticket, ..wait.want }, verdict, deadline).or(leave.map(Some));
+                if answer.is_none() {
+                    self.take_part(wait);
+                }
+                answer
             });
             // A refusal of just now may have taken the rest of a job that was stopped to be stopped still. One from
             // the sidecar says nothing of what the arbiter may yet give.
-            let goes_on = deadline.is_recovering() || self.lack(&want).is_some();
+            let goes_on = deadline.is_recovering() || self.lack(&wait.want).is_some();
             if answer.is_some() || want.retries || deadline.has_passed() || !goes_on {
                 return answer;
             }
             std::thread::sleep(POLL);
+        }
+    }
+
+    /// Uses the room that has been made so far. Only a lone waiter does, since two could each get half.
+    fn take_part(&self, wait: &mut Wait) {
+        let (ledger, Wait { card, want, asker, .. }) = (self.pod.ledger, *wait);
+        let Some(fill) = asker.fills_part else { return };
+        let used = ledger.used(card.index);
+        wait.is_being_served |= used < wait.used_at_first && self.seat.another_is_moving();
+        if !wait.is_being_served
+            || ledger.wanted_before(card.index, None) > want.bytes
+            || self.pod.limits.bounds(card.index).standing(now()) != Standing::Served
+        {
+            return;
+        }
+        let mut rest = want.bytes;
+        // The want falls before the charge rises, or the sidecar could count the part twice and refuse.
+        let filled = fill(self, want.bytes.min(self.pod.limits.on(card.index) - used), &mut |part| {
+            rest -= part;
+            self.seat.resize_want(rest);
+            self.take_room(card, part, Bytes::ZERO)
+        });
+        if filled.is_ok() {
+            wait.want.bytes = rest;
+        } else {
+            wait.asker.fills_part = None;
+            self.seat.resize_want(want.bytes);
         }
     }
 

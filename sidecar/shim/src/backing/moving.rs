@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use gpuslice_api::Bytes;
 use gpuslice_ledger::Kind;
 
+pub use super::ring::Pace;
 use super::ring::{Direction, Ring, STREAMS, Span};
 use super::stash::Stash;
 use super::table::{self, Piece, PieceId};
@@ -50,34 +51,38 @@ pub fn make_ring(accounting: &Accounting, card: &Card, context: Context, all: By
     made.map(|made| *ring = Some(made))
 }
 
-fn copy(direction: Direction, spans: &[Span]) -> Result {
+fn copy(direction: Direction, pace: Pace, spans: &[Span]) -> Result {
     let mut ring = lock(RING.get_or_default());
     let ring = ring.as_mut().ok_or(Failure::ILLEGAL_STATE)?;
     // SAFETY: only the one thread that moves the process's memory uses its stashes.
-    unsafe { ring.copy(direction, spans) }
+    unsafe { ring.copy(direction, pace, spans) }
 }
 
 impl Batch {
-    /// The oldest pieces that are `wanted`, until they make up `bytes`.
-    fn of(bytes: Bytes, wanted: impl Fn(&Piece) -> bool) -> Option<Self> {
-        let (table, mut left) = (table::get()?, bytes);
-        let pieces = table.pieces.iter().filter(|(_, piece)| wanted(piece));
-        let chosen = pieces.filter_map(|(id, piece)| Some((*id, piece.bytes, piece.movable?.1))).take_while(
-            |(_, size, _)| {
-                let is_needed = !left.is_zero();
-                left -= *size;
-                is_needed
-            },
-        );
-        Some(Self(chosen.collect())).filter(|batch| !batch.0.is_empty())
+    /// The pieces that are `chosen`, which is asked about the oldest first.
+    fn of(mut chosen: impl FnMut(&Piece) -> bool) -> Option<Self> {
+        let table = table::get()?;
+        let pieces = table.pieces.iter().filter(|(_, piece)| chosen(piece));
+        let pieces = pieces.filter_map(|(id, piece)| Some((*id, piece.bytes, piece.movable?.1)));
+        Some(Self(pieces.collect())).filter(|batch| !batch.0.is_empty())
     }
 
-    pub fn to_go_out(bytes: Bytes) -> Option<Self> {
-        Self::of(bytes, Piece::can_move)
+    /// Enough to make up `bytes`.
+    pub fn to_go_out(mut bytes: Bytes) -> Option<Self> {
+        Self::of(|piece| (!bytes.is_zero() && piece.can_move()).then(|| bytes -= piece.bytes).is_some())
     }
 
-    pub fn to_come_in(bytes: Bytes) -> Option<Self> {
-        Self::of(bytes, |piece| piece.copy.is_some())
+    pub fn to_come_in() -> Option<Self> {
+        Self::of(|piece| piece.copy.is_some())
+    }
+
+    /// As many as fit in `room`, but never all: the last piece to come in opens the gate.
+    pub fn to_come_early(mut room: Bytes) -> Option<Self> {
+        let mut one_stays = false;
+        Self::of(|piece| {
+            let can_come = piece.copy.is_some() && std::mem::replace(&mut one_stays, true);
+            (can_come && piece.bytes <= room).then(|| room -= piece.bytes).is_some()
+        })
     }
 
     pub fn bytes(&self) -> Bytes {
@@ -92,7 +97,7 @@ impl Batch {
             Ok((window, Arc::new(Stash::new(bytes.get() as usize).ok_or(Failure::OUT_OF_MEMORY)?)))
         };
         let spans = self.0.iter().map(span).collect::<Result<Vec<Span>>>()?;
-        copy(Direction::ToHost, &spans)?;
+        copy(Direction::ToHost, Pace::Full, &spans)?;
         for ((id, bytes, kind), (_, stash)) in self.0.iter().zip(spans) {
             table::open()
                 .change(*id, |piece| piece.leave().map(|()| piece.copy = Some(stash)))
@@ -103,7 +108,7 @@ impl Batch {
     }
 
     /// All of them come in, or none.
-    pub fn come_in(&self, mut came: impl FnMut(Kind, Bytes)) -> Result {
+    pub fn come_in(&self, pace: Pace, mut came: impl FnMut(Kind, Bytes)) -> Result {
         let make = |piece: &mut Piece| {
             let (recipe, _) = piece.movable.ok_or(Failure::INVALID_VALUE)?;
             piece.arrive(recipe.create(piece.bytes)?)?;
@@ -114,7 +119,7 @@ impl Batch {
             .iter()
             .map(|(id, ..)| table::open().change(*id, make).unwrap_or(Err(Failure::INVALID_VALUE)))
             .collect();
-        let copied = spans.and_then(|spans| copy(Direction::ToCard, &spans));
+        let copied = spans.and_then(|spans| copy(Direction::ToCard, pace, &spans));
         let mut spent = Vec::new();
         for (id, bytes, kind) in &self.0 {
             if copied.is_ok() {

@@ -26,6 +26,13 @@ pub enum Direction {
     ToCard,
 }
 
+#[derive(Clone, Copy)]
+pub enum Pace {
+    Full,
+    /// Another process is going out, which takes about three times the work for each byte.
+    BesideAnother,
+}
+
 /// A piece's address on the card, and its place on the host.
 pub type Span = (u64, Arc<Stash>);
 
@@ -70,7 +77,7 @@ impl Ring {
 
     /// # Safety
     /// Nothing else may use the stashes until this returns.
-    pub unsafe fn copy(&mut self, direction: Direction, spans: &[Span]) -> Result {
+    pub unsafe fn copy(&mut self, direction: Direction, pace: Pace, spans: &[Span]) -> Result {
         let mut chunks = Vec::new();
         for (card, stash) in spans {
             chunks.extend(
@@ -78,7 +85,11 @@ impl Ring {
             );
         }
         let (pairs, _) = self.buffers.as_chunks::<2>();
-        let pairs: Vec<[Buffer; 2]> = pairs.iter().take(chunks.len()).copied().collect();
+        let threads = match pace {
+            Pace::Full => pairs.len(),
+            Pace::BesideAnother => pairs.len().div_ceil(3),
+        };
+        let pairs: Vec<[Buffer; 2]> = pairs.iter().take(threads.min(chunks.len())).copied().collect();
         let state = Mutex::new((pairs.len(), Ok(())));
         let job = Arc::new(Job {
             context: self.context,

@@ -62,7 +62,7 @@ fn make_room<'a>(
         backs_off: caller == Caller::BacksOff,
         can_park: is_programs,
         can_pause: is_programs,
-        is_wake: false,
+        ..Asker::default()
     };
     let mut deadline = accounting.deadline();
     let mut waited = accounting.wait_for_room(card, bytes, asker, &mut deadline)?;

@@ -1,13 +1,15 @@
 //! Moving the process's data to host memory by ourselves, and back. Its contexts stay on the card.
 
+use std::time::Duration;
+
 use gpuslice_api::Bytes;
 use gpuslice_ledger::{Blocker, Outcome, Step, now};
 
 use super::host;
 use super::quiet::while_quiet;
 use crate::accounting::books::Event;
-use crate::accounting::{Accounting, Reservation};
-use crate::backing::moving::{self, Batch};
+use crate::accounting::{Accounting, Card, Reservation, TakePart};
+use crate::backing::moving::{self, Batch, Pace};
 use crate::backing::{self, exports, imports, plain};
 use crate::driver::cuda::{Context, Relaxed};
 use crate::driver::status::{Failure, Result};
@@ -16,6 +18,8 @@ use crate::os;
 
 /// A waiter gets the room in steps of at most this.
 const BATCH: Bytes = Bytes::mib(1024);
+/// A waiter comes in by steps of at most this, which are short enough to keep its place in the queue.
+const PART: Bytes = Bytes::mib(512);
 
 /// It goes on for as long as more is `wanted`.
 pub fn if_idle(
@@ -108,27 +112,12 @@ pub(super) fn clear_for_park(accounting: &Accounting) -> Result {
 
 /// Brings it all back, into `room`. After a failure, what has not come back is still in host memory.
 pub(super) fn undo(accounting: &Accounting, room: &mut Reservation) -> Result {
-    let (card, context) = (room.card, context(accounting).ok_or(Failure::ILLEGAL_STATE)?);
-    let (began, all, _relaxed) = (now(), accounting.books().residency.swapped(), Relaxed::new());
-    moving::make_ring(accounting, card, context, all)?;
-    accounting.transition(Event::ReturnBegan(began), |_| ());
-    let mut result = imports::map_all(accounting.pod.ledger.pacing().max_wait);
-    if let Some(batch) = result.ok().and_then(|()| Batch::to_come_in(all)) {
-        result = batch.come_in(|kind, bytes| {
-            let movable = backing::movable();
-            accounting.transition(Event::SwappedIn(bytes), |books| {
-                room.release_in(books, bytes);
-                books.accounts.on(card.index, |account| {
-                    account.add(kind, bytes);
-                    account.swappable = movable;
-                });
-            });
-        });
-    }
+    let (began, _relaxed) = (begin_return(accounting, room.card)?, Relaxed::new());
+    let result = imports::map_all(accounting.pod.ledger.pacing().max_wait).and_then(|()| {
+        Batch::to_come_in().map_or(Ok(()), |all| come_in(accounting, &all, Pace::Full, room, began))
+    });
     moving::drop_ring();
-    let came = all - accounting.books().residency.swapped();
-    accounting.transition(if result.is_ok() { Event::ReturnEnded } else { Event::ReturnFailed }, |_| ());
-    accounting.pod.ledger.count_swap_in(came, now().saturating_sub(began));
+    accounting.transition(if result.is_ok() { Event::ReturnEnded } else { Event::ReturnStopped }, |_| ());
     if result == Err(Failure::OUT_OF_MEMORY) {
         accounting.pod.ledger.count_refusal();
         os::say(format_args!(
@@ -136,6 +125,44 @@ pub(super) fn undo(accounting: &Accounting, room: &mut Reservation) -> Result {
         ));
     }
     result
+}
+
+/// Brings back some of what fits in `free`, while another process goes out. The gate stays closed.
+pub(super) fn undo_part<'a>(accounting: &'a Accounting, free: Bytes, take: &mut TakePart<'_, 'a>) -> Result {
+    let Some(part) = Batch::to_come_early(free.min(PART)) else { return Ok(()) };
+    let mut room = take(part.bytes()).ok_or(Failure::OUT_OF_MEMORY)?;
+    let (began, _relaxed) = (begin_return(accounting, room.card)?, Relaxed::new());
+    let result = come_in(accounting, &part, Pace::BesideAnother, &mut room, began);
+    accounting.transition(Event::ReturnStopped, |_| ());
+    result
+}
+
+fn begin_return(accounting: &Accounting, card: &Card) -> Result<Duration> {
+    let (began, all, _relaxed) = (now(), accounting.books().residency.swapped(), Relaxed::new());
+    moving::make_ring(accounting, card, context(accounting).ok_or(Failure::ILLEGAL_STATE)?, all)?;
+    accounting.transition(Event::ReturnBegan(began), |_| ());
+    Ok(began)
+}
+
+fn come_in(
+    accounting: &Accounting,
+    batch: &Batch,
+    pace: Pace,
+    room: &mut Reservation,
+    began: Duration,
+) -> Result {
+    batch.come_in(pace, |kind, bytes| {
+        let movable = backing::movable();
+        accounting.transition(Event::SwappedIn(bytes), |books| {
+            room.release_in(books, bytes);
+            books.accounts.on(room.card.index, |account| {
+                account.add(kind, bytes);
+                account.swappable = movable;
+            });
+        });
+    })?;
+    accounting.pod.ledger.count_swap_in(batch.bytes(), now().saturating_sub(began));
+    Ok(())
 }
 
 /// Publishes what a swap could take, after a change to that.

@@ -5,7 +5,7 @@ use gpuslice_ledger::{Step, now};
 
 use super::{hold, park, pause, quiet, shrink, swap};
 use crate::accounting::books::Place;
-use crate::accounting::{self, Accounting, Asker, Card, Deadline, Reservation, Waited};
+use crate::accounting::{self, Accounting, Asker, Card, Deadline, FillPart, Reservation, Waited};
 use crate::driver::status::{Failure, Result};
 use crate::driver::table::Lane;
 use crate::gate::{self, Inside, Reason};
@@ -102,7 +102,8 @@ fn bring_back<'a>(
         let needed = if away - overshoot <= most { away.min(most) } else { away };
         // One that is partly swapped may be in the way of another waiter, and then lets go of the rest.
         let can_park = can_leave && !accounting.is_parked() && accounting.books().residency.is_swapped();
-        let asker = Asker { can_park, can_pause: true, is_wake: extra(card).is_zero(), ..Asker::default() };
+        let (is_wake, fills_part) = (extra(card).is_zero(), can_park.then_some(swap::undo_part as FillPart));
+        let asker = Asker { can_park, can_pause: true, is_wake, fills_part, ..Asker::default() };
         match accounting.reserve_as(card, needed + extra(card), asker, deadline)? {
             Waited::Room(room) => rooms.push(room),
             Waited::Pause(size) => return Ok(Back::Paused(size)),

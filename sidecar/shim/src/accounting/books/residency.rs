@@ -51,7 +51,8 @@ pub enum Event {
     ImportsUnmapped,
     ReturnBegan(Duration),
     SwappedIn(Bytes),
-    ReturnFailed,
+    /// It failed, or brought only a part back.
+    ReturnStopped,
     ReturnEnded,
     ParkBegan,
     ParkFailed,
@@ -72,7 +73,7 @@ impl Event {
             Self::SwapEnded(_) => (Place::Swapping, Place::Card),
             Self::ReturnBegan(_) => (Place::Card, Place::Returning),
             Self::SwappedIn(_) => (Place::Returning, Place::Returning),
-            Self::ReturnFailed | Self::ReturnEnded => (Place::Returning, Place::Card),
+            Self::ReturnStopped | Self::ReturnEnded => (Place::Returning, Place::Card),
             Self::ParkBegan => (Place::Card, Place::Parking),
             Self::ParkFailed => (Place::Parking, Place::Card),
             Self::Broke => (Place::Parking, Place::Lost),
@@ -119,7 +120,7 @@ impl Residency {
                     self.restless = if now < too_soon { self.restless.saturating_add(1) } else { 0 };
                 }
             }
-            Event::SwapBegan | Event::ReturnFailed => {}
+            Event::SwapBegan | Event::ReturnStopped => {}
             Event::ParkBegan | Event::ParkFailed | Event::Broke | Event::WakeFailed | Event::WakeEnded => {}
         }
         true
@@ -215,7 +216,7 @@ mod tests {
         events.extend([
             Event::ReturnBegan(at),
             Event::SwappedIn(Bytes::new(1)),
-            Event::ReturnFailed,
+            Event::ReturnStopped,
             Event::ReturnEnded,
         ]);
         events.extend([Event::WakeFailed, Event::WakeEnded, Event::Broke]);
@@ -250,7 +251,7 @@ mod tests {
                     Event::SwappedOut(_) => swapped += 1,
                     Event::SwappedIn(_) => swapped = swapped.saturating_sub(1),
                     Event::ImportsUnmapped => unmapped = true,
-                    Event::SwapEnded(_) | Event::ReturnFailed => copying = false,
+                    Event::SwapEnded(_) | Event::ReturnStopped => copying = false,
                     Event::ReturnEnded => (copying, unmapped) = (false, false),
                     Event::ParkBegan => prop_assert!(!copying && !std::mem::replace(&mut locked, true)),
                     Event::ParkEnded(_) => prop_assert!(locked && std::mem::take(&mut on_card)),
