@@ -69,7 +69,7 @@ impl Agent {
         accounting.pod.limits.follow_grant();
         accounting.confirm_refusal(BACK_OFF);
         self.note_activity();
-        swap::tidy(accounting);
+        swap::tidy(accounting, now().saturating_sub(self.last_active));
         accounting.publish_blockers();
         self.note_driver_blockers();
         self.take_reading();

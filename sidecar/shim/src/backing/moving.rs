@@ -8,7 +8,7 @@ use gpuslice_api::Bytes;
 use gpuslice_ledger::Kind;
 
 pub use super::ring::Pace;
-use super::ring::{Direction, Ring, STREAMS, Span};
+use super::ring::{self, Direction, Ring, STREAMS, Span};
 use super::stash::Stash;
 use super::table::{self, Piece, PieceId};
 use crate::accounting::{Accounting, Card};
@@ -16,7 +16,7 @@ use crate::driver::cuda::Context;
 use crate::driver::status::{Failure, Result};
 use crate::os::{self, Leaked, lock};
 
-/// It is kept while anything is swapped, as a waiter often comes back for more.
+/// Making one takes as long as copying a GiB, so it is kept between swaps.
 static RING: Leaked<Mutex<Option<Ring>>> = Leaked::new();
 
 /// Pieces that move together.
@@ -30,12 +30,27 @@ pub fn drop_ring() {
     RING.get().and_then(|ring| lock(ring).take());
 }
 
-/// Makes the ring, if there is none, for copying `all`.
+/// There may be room for a better one next time.
+pub fn drop_ring_if_slow() {
+    RING.get().and_then(|ring| lock(ring).take_if(|ring| !ring.has_own_streams()));
+}
+
+/// The driver has ended `context`, and freed all that was made in it.
+pub fn forget_ring_of(context: Context) {
+    std::mem::forget(RING.get().and_then(|ring| lock(ring).take_if(|ring| ring.context == context)));
+}
+
+pub fn has_unused_ring() -> bool {
+    RING.get().is_some_and(|ring| ring.try_lock().is_ok_and(|ring| ring.is_some()))
+}
+
+/// Makes a ring for copying `all`, unless there is one that will do.
 pub fn make_ring(accounting: &Accounting, card: &Card, context: Context, all: Bytes) -> Result {
-    let mut ring = lock(RING.get_or_default());
-    if ring.is_some() || all.is_zero() {
+    let (mut ring, threads) = (lock(RING.get_or_default()), ring::threads_for(all));
+    if all.is_zero() || ring.as_ref().is_some_and(|ring| ring.threads() >= threads) {
         return Ok(());
     }
+    *ring = None;
     // The context keeps what the streams take, so the process must still fit once all of it is back.
     let whole = {
         let mut books = accounting.books();
@@ -43,7 +58,7 @@ pub fn make_ring(accounting: &Accounting, card: &Card, context: Context, all: By
     };
     let fits = whole + STREAMS <= accounting.pod.limits.most(card.index);
     let room = fits.then(|| accounting.take_room(card, STREAMS, Bytes::ZERO)).flatten();
-    let made = Ring::new(context, all.get() as usize, room.is_some());
+    let made = Ring::new(context, threads, room.is_some());
     if let Some(room) = room {
         room.commit(|books| books.accounts.on(card.index, |account| account.presume(STREAMS)));
     }

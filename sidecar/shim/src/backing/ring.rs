@@ -43,7 +43,7 @@ struct Buffer {
 }
 
 pub struct Ring {
-    context: Context,
+    pub context: Context,
     memory: usize,
     buffers: Vec<Buffer>,
 }
@@ -59,12 +59,16 @@ struct Job {
     ended: Condvar,
 }
 
+/// As many as the container may keep busy, and as `bytes` are worth.
+pub fn threads_for(bytes: Bytes) -> usize {
+    let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    cores.min(MOST_THREADS).min((bytes.get() as usize).div_ceil(16 * CHUNK)).max(1)
+}
+
 impl Ring {
-    /// It has as many threads as the container may keep busy, and as `bytes` are worth. Without room for its
-    /// `own_streams` it uses the context's, which is slower.
-    pub fn new(context: Context, bytes: usize, own_streams: bool) -> Result<Self> {
-        let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let count = 2 * cores.min(MOST_THREADS).min(bytes.div_ceil(16 * CHUNK)).max(1);
+    /// Without room for its `own_streams` it uses the context's, which is slower.
+    pub fn new(context: Context, threads: usize, own_streams: bool) -> Result<Self> {
+        let count = 2 * threads;
         context.with(|| {
             let mut ring = Self { context, memory: mapping::pin(count * CHUNK)?, buffers: Vec::new() };
             for number in 0..count {
@@ -73,6 +77,14 @@ impl Ring {
             }
             Ok(ring)
         })
+    }
+
+    pub fn threads(&self) -> usize {
+        self.buffers.len() / 2
+    }
+
+    pub fn has_own_streams(&self) -> bool {
+        self.buffers.iter().all(|buffer| buffer.stream != Stream::LEGACY)
     }
 
     /// # Safety

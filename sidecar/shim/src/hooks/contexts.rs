@@ -11,7 +11,7 @@ use super::shortcut;
 use crate::accounting::books::ContextEntry;
 use crate::accounting::{self, Accounting, Card, DEFAULT_STACK};
 use crate::agent;
-use crate::backing::{imports, plain};
+use crate::backing::{imports, moving, plain};
 use crate::driver::cuda::{Context, Device};
 use crate::driver::status::{Failure, Result};
 use crate::gate;
@@ -140,6 +140,7 @@ fn remove(accounting: &Accounting, card: &Card, context: Context) {
     // A primary context also owns what was made in its green contexts, which are not listed.
     plain::end_with(|owner| owner == context || (owned && !others.contains(&owner)));
     imports::after_contexts_ended();
+    moving::forget_ring_of(context);
     accounting.enter(card.index, |books| books.remove_context(context));
     swap::note_movable(accounting);
 }

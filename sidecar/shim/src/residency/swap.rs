@@ -20,6 +20,8 @@ use crate::os;
 const BATCH: Bytes = Bytes::mib(1024);
 /// A waiter comes in by steps of at most this, which are short enough to keep its place in the queue.
 const PART: Bytes = Bytes::mib(512);
+/// How long an idle process with nothing swapped keeps its ring.
+const RING_KEPT: Duration = Duration::from_secs(10);
 
 /// It goes on for as long as more is `wanted`.
 pub fn if_idle(
@@ -89,7 +91,7 @@ fn go_out(accounting: &Accounting, wanted: impl Fn() -> Bytes) -> Outcome {
     }
     accounting.transition(Event::SwapEnded(now()), |_| ());
     if !accounting.books().residency.is_swapped() {
-        moving::drop_ring();
+        moving::drop_ring_if_slow();
     }
     accounting.pod.ledger.count_swap_out(moved, now().saturating_sub(began));
     // What left before a failure has been freed all the same.
@@ -116,7 +118,7 @@ pub(super) fn undo(accounting: &Accounting, room: &mut Reservation) -> Result {
     let result = imports::map_all(accounting.pod.ledger.pacing().max_wait).and_then(|()| {
         Batch::to_come_in().map_or(Ok(()), |all| come_in(accounting, &all, Pace::Full, room, began))
     });
-    moving::drop_ring();
+    moving::drop_ring_if_slow();
     accounting.transition(if result.is_ok() { Event::ReturnEnded } else { Event::ReturnStopped }, |_| ());
     if result == Err(Failure::OUT_OF_MEMORY) {
         accounting.pod.ledger.count_refusal();
@@ -174,8 +176,9 @@ pub fn note_movable(accounting: &Accounting) {
     }
 }
 
-/// The agent's regular look: it gives back what was freed in a stream, and follows the owners and importers.
-pub fn tidy(accounting: &Accounting) {
+/// The agent's regular look at a process that has been `idle` for so long. It gives back what was freed in a
+/// stream and a ring that is not needed, and follows the owners and importers.
+pub fn tidy(accounting: &Accounting, idle: Duration) {
     if !backing::is_in_use() {
         return;
     }
@@ -190,6 +193,13 @@ pub fn tidy(accounting: &Accounting) {
                 Outcome::Done
             },
         );
+    }
+    if idle >= RING_KEPT && !accounting.books().residency.is_swapped() && moving::has_unused_ring() {
+        let drop_ring = || {
+            moving::drop_ring();
+            Outcome::Done
+        };
+        while_quiet(accounting, Lane::ACTIVE, || true, drop_ring);
     }
     note_sharing(accounting);
     note_movable(accounting);
