@@ -7,7 +7,7 @@ use gpuslice_ledger::{Blocker, Outcome, Step, now};
 
 use super::host;
 use super::quiet::while_quiet;
-use crate::accounting::books::Event;
+use crate::accounting::books::{Event, PAGE};
 use crate::accounting::{Accounting, Card, Reservation, TakePart};
 use crate::backing::moving::{self, Batch, Pace};
 use crate::backing::{self, exports, imports, plain};
@@ -66,8 +66,13 @@ fn go_out(accounting: &Accounting, wanted: impl Fn() -> Bytes) -> Outcome {
         return Outcome::Failed;
     }
     accounting.transition(Event::SwapBegan, |_| ());
-    while let Some(batch) = Batch::to_go_out(wanted().min(BATCH)) {
+    let mut most = BATCH;
+    while let Some(batch) = Batch::to_go_out(wanted().min(most)) {
         let Some(_host_room) = host::reserve(accounting.seat, batch.bytes()) else {
+            if most > PAGE {
+                most = Bytes::new(most.get() / 2);
+                continue;
+            }
             accounting.seat.set_blocker(Blocker::HostMemory, true);
             outcome = Outcome::Blocked;
             break;
