@@ -102,6 +102,18 @@ def build():
 
 
 @pytest.fixture
+def faulty(run, build):
+    """Makes a worker whose driver has these faults. local/programs/faulty_driver.c lists them."""
+
+    def make(under=(), **faults):
+        options = [f"-D{name.upper()}={value}" for name, value in faults.items()]
+        library = build("faulty_driver", *compiler.SHARED, *options)
+        return run.worker(env={"LD_AUDIT": str(library)}, under=under)
+
+    return make
+
+
+@pytest.fixture
 def driverless(host):
     if ctypes.util.find_library("cuda"):
         pytest.skip("this machine has a real driver, which cannot be hidden")

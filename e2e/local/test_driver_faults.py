@@ -4,7 +4,6 @@ import subprocess
 
 import pytest
 from kit.commands import OWN_MOUNTS
-from kit.compiler import SHARED
 from kit.sizes import CONTEXT, GIB, STACKS
 from kit.waiting import wait_for
 
@@ -28,17 +27,6 @@ exec unshare --root="$root" "$@"
 @pytest.fixture
 def run(parking):
     return parking
-
-
-@pytest.fixture
-def faulty(run, build):
-    """Makes a worker whose driver has these faults. programs/faulty_driver.c lists them."""
-
-    def make(under=(), **faults):
-        options = [f"-D{name.upper()}={value}" for name, value in faults.items()]
-        return run.worker(env={"LD_AUDIT": str(build("faulty_driver", *SHARED, *options))}, under=under)
-
-    return make
 
 
 @pytest.mark.parametrize("state", ["RUNNING", "LOCKED", "UNTOLD"])

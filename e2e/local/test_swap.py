@@ -1,12 +1,15 @@
 """Swap: data leaves the card while its addresses stay, and the program cannot tell."""
 
+import os
+import signal
+
 import pytest
 from kit import proc, takers
 from kit.commands import OWN_MOUNTS
 from kit.paths import GPUSLICE
 from kit.sizes import CONTEXT, GIB, MIB, PAGE, STACKS, SWAP_STREAMS
 from kit.waiting import wait_for, wait_until
-from kit.worker import INVALID_VALUE, OUT, OutOfMemory
+from kit.worker import INVALID_VALUE, OUT, DriverError, OutOfMemory
 
 SIZE = 64 * MIB
 # A `CUmemAccessDesc`: device 0 may read and write.
@@ -225,6 +228,51 @@ def test_a_partly_swapped_waiter_lets_go_of_the_rest_for_one_that_is_working(mac
     second.allocate(500 * MIB)
     second.kill()
     assert first.end_call() == 1
+
+
+@pytest.mark.parametrize("fate", [signal.SIGCONT, signal.SIGKILL])
+def test_a_waiter_comes_in_while_its_victim_goes_out_but_for_one_piece(machine, run, faulty, fate):
+    waiter = run.worker()
+    blocks = [mark(waiter, waiter.allocate(SIZE), SIZE) for _ in range(14)]
+    run.reclaim("swap")
+    # It stops when there is room for the waiter's data, but not yet for its stacks.
+    victim = faulty(unmaps=7)
+    theirs = [mark(victim, victim.allocate(SIZE), SIZE) for _ in range(16)]
+    waiter.begin_call("cuMemcpyDtoH_v2", OUT, blocks[-1], 4)
+    wait_for(lambda: (swapped(run, waiter), swapped(run, victim)), (SIZE, 7 * SIZE))
+    os.kill(victim.pid, fate)
+    assert waiter.end_call() == 1 and all(is_marked(waiter, block, SIZE) for block in blocks)
+    if fate == signal.SIGCONT:
+        assert swapped(run, victim) < 14 * SIZE and all(is_marked(victim, block, SIZE) for block in theirs)
+    assert machine.peak() <= 2 * GIB and run.counters()["refusals"] == 0
+    run.await_exact()
+
+
+def test_after_a_failed_copy_out_a_process_is_still_on_the_card(run, faulty):
+    worker = faulty(copy="cuMemcpyDtoHAsync_v2")
+    address = mark(worker, worker.allocate(SIZE), SIZE)
+    run.reclaim("swap")
+    assert swapped(run, worker) == 0 and is_marked(worker, address, SIZE)
+
+
+def test_a_failed_copy_in_fails_one_call_and_loses_nothing(run, faulty):
+    worker = faulty(copy="cuMemcpyHtoDAsync_v2")
+    address = mark(worker, worker.allocate(SIZE), SIZE)
+    run.reclaim("swap")
+    with pytest.raises(DriverError):
+        worker.read(address)
+    assert swapped(run, worker) == SIZE and is_marked(worker, address, SIZE)
+    run.await_exact()
+
+
+def test_a_process_swaps_again_after_its_context_has_been_reset(run):
+    worker = run.worker()
+    for _ in range(2):
+        address = mark(worker, worker.allocate(SIZE), SIZE)
+        run.reclaim("swap")
+        assert swapped(run, worker) == SIZE and is_marked(worker, address, SIZE)
+        worker.cuDevicePrimaryCtxReset_v2(0)
+        worker.use(0)
 
 
 @pytest.mark.parametrize("apart", [False, True], ids=["one run", "two runs"])

@@ -3,7 +3,10 @@
 //   -DCHECKPOINT=CODE  A checkpoint fails with that code, and leaves the process in the state -DLEAVES=STATE.
 //   -DRESTORE=CODE     A restore fails with that code.
 //   -DBRANCH=NUMBER    NVML gives that as the driver's branch.
+//   -DUNMAPS=COUNT     The process stops itself after that many unmappings.
+//   -DCOPY=FUNCTION    The tenth call of that function, which copies in a stream, fails.
 #include <link.h>
+#include <signal.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -45,6 +48,29 @@ static int version(char *out, unsigned room) {
 }
 #endif
 
+#ifdef UNMAPS
+static int (*real_unmap)(uint64_t, size_t);
+
+static int unmap(uint64_t address, size_t size) {
+    static int done;
+    if (done++ == UNMAPS) raise(SIGSTOP);
+    return real_unmap(address, size);
+}
+#endif
+
+#ifdef COPY
+#define UNKNOWN 999
+#define QUOTE(word) #word
+#define NAME_OF(function) QUOTE(function)
+
+static int (*real_copy)(uint64_t, uint64_t, size_t, void *);
+
+static int copy(uint64_t to, uint64_t from, size_t size, void *stream) {
+    static _Atomic int calls;
+    return ++calls == 10 ? UNKNOWN : real_copy(to, from, size, stream);
+}
+#endif
+
 unsigned la_version(unsigned version) { return version; }
 
 unsigned la_objopen(struct link_map *object, Lmid_t space, uintptr_t *cookie) {
@@ -63,6 +89,12 @@ uintptr_t la_symbind64(Elf64_Sym *symbol, unsigned index, uintptr_t *from, uintp
     REPLACE("cuCheckpointProcessCheckpoint", real_checkpoint, checkpoint)
     REPLACE("cuCheckpointProcessUnlock", real_unlock, unlock)
     REPLACE("cuCheckpointProcessGetState", real_state, state)
+#endif
+#ifdef UNMAPS
+    REPLACE("cuMemUnmap", real_unmap, unmap)
+#endif
+#ifdef COPY
+    REPLACE(NAME_OF(COPY), real_copy, copy)
 #endif
 #ifdef RESTORE
     if (strcmp(name, "cuCheckpointProcessRestore") == 0) return (uintptr_t)restore;
