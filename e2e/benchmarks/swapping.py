@@ -27,6 +27,7 @@ HEADER = (
 LARGE = 16 * GIB
 PATIENCE = 120
 PROCESSES_A_SIDE = 4
+FEW_CPUS = 2
 
 # The settings of a run that parks.
 Parking = dict[str, Any]
@@ -38,19 +39,31 @@ def timed_row(measure: str, ours: float, baseline: float, target: float) -> str:
     return row(measure, f"{baseline:.3f} s", f"{ours:.3f} s", *ratios, verdict)
 
 
+def with_all_cpus_and_few() -> Iterator[int]:
+    """Gives each count while the processes that are started have that many CPUs."""
+    every = os.sched_getaffinity(0)
+    try:
+        for cpus in every, set(sorted(every)[:FEW_CPUS]):
+            os.sched_setaffinity(0, cpus)
+            yield len(cpus)
+    finally:
+        os.sched_setaffinity(0, every)
+
+
 def bus(host: Host, _: Parking) -> Iterator[str]:
-    with host.baseline() as plain, host.run(memory=20 * GIB, swap="true") as run:
-        copier, notebook = (side.workload("notebook") for side in (plain, run))
-        pinned = copier.ready().ask("pinned_copy", LARGE, patience=PATIENCE)
-        checksum = notebook.ready().ask("hold", LARGE)["sum"]
-        run.reclaim("swap")
-        out = run.counters()["swap_out"]
-        wake = notebook.ask("synchronize")["seconds"]
-        assert out["bytes"] >= LARGE and notebook.ask("checksum")["sum"] == checksum
-    yield timed_row("Wake 16 GiB, beside one pinned copy", wake, pinned["to_card"], 1 / 0.7)
-    yield timed_row(
-        "Swap out 16 GiB the first time, beside the same", out["seconds"], pinned["to_host"], 1 / 0.33
-    )
+    with host.baseline() as plain:
+        pinned = plain.workload("notebook").ready().ask("pinned_copy", LARGE, patience=PATIENCE)
+    for cpus in with_all_cpus_and_few():
+        with host.run(memory=20 * GIB, swap="true") as run:
+            notebook = run.workload("notebook").ready()
+            checksum = notebook.ask("hold", LARGE)["sum"]
+            run.reclaim("swap")
+            out = run.counters()["swap_out"]
+            wake = notebook.ask("synchronize")["seconds"]
+            assert out["bytes"] >= LARGE and notebook.ask("checksum")["sum"] == checksum
+        where = f"with {cpus} CPUs, beside one pinned copy"
+        yield timed_row(f"Wake 16 GiB {where}", wake, pinned["to_card"], 1 / 0.7)
+        yield timed_row(f"First swap of 16 GiB {where}", out["seconds"], pinned["to_host"], 1 / 0.33)
 
 
 def turn(host: Host, count: int, size: int, turns: int, **settings: Any) -> tuple[float, str]:
@@ -68,10 +81,11 @@ def turn(host: Host, count: int, size: int, turns: int, **settings: Any) -> tupl
 
 
 def switch(host: Host, parking: Parking) -> Iterator[str]:
-    ours, details = turn(host, 2, LARGE, 3, memory=20 * GIB, swap="true")
     theirs, _ = turn(host, 2, LARGE, 1, memory=20 * GIB, **parking)
-    yield timed_row("Two processes of 16 GiB under 20 GiB, beside parking", ours, theirs, 1 / 10)
-    yield row(f"Their turns: {details}")
+    for cpus in with_all_cpus_and_few():
+        ours, details = turn(host, 2, LARGE, 3, memory=20 * GIB, swap="true")
+        yield timed_row(f"Two of 16 GiB under 20 GiB with {cpus} CPUs, beside parking", ours, theirs, 1 / 10)
+        yield row(f"Their turns: {details}")
 
 
 def eight(host: Host, parking: Parking) -> Iterator[str]:
