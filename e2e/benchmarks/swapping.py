@@ -90,7 +90,7 @@ def switch(host: Host, parking: Parking) -> Iterator[str]:
 
 def eight(host: Host, parking: Parking) -> Iterator[str]:
     ours, details = turn(host, 8, 2 * GIB, 8, memory=6 * GIB, swap="true")
-    theirs, _ = turn(host, 8, 2 * GIB, 8, memory=6 * GIB, **parking)
+    theirs, _ = turn(host, 8, 2 * GIB, 5, memory=6 * GIB, **parking)
     yield timed_row("Eight processes of 2 GiB under 6 GiB, beside parking", ours, theirs, 1 / 3)
     yield row(f"Their turns: {details}")
 
