@@ -166,6 +166,21 @@ def test_plain_memory_does_not_pass_for_a_mapping(run):
     assert [worker.code(*call) for call in calls] == [INVALID_VALUE] * 4
 
 
+def test_a_freed_address_is_unknown_until_it_is_used_again(machine, run):
+    worker = run.worker()
+    address = worker.allocate(SIZE)
+    worker.free(address)
+    calls = [
+        ("cuMemFree_v2", address),
+        ("cuMemsetD32_v2", address, 0, 1),
+        ("cuMemAddressFree", address, SIZE + PAGE),
+    ]
+    assert [worker.code(*call) for call in calls] == [INVALID_VALUE] * 3
+    assert worker.code("cuMemGetAddressRange_v2", OUT, [0], address) != 0
+    assert machine.held_by(worker) == CONTEXT
+    assert worker.allocate(SIZE) == address and is_marked(worker, mark(worker, address, SIZE), SIZE)
+
+
 def test_memory_goes_with_its_context(machine, run):
     worker = run.worker()
     context = worker.cuCtxCreate_v2(OUT, 0, 0)

@@ -44,7 +44,8 @@ pub(super) fn add_range(
     movable: Option<(Recipe, Kind)>,
     mut make: impl FnMut(Bytes) -> Result<Handle>,
 ) -> Result<u64> {
-    let start = mapping::reserve_addresses(range.reserved + GAP)?;
+    let spare = table::open().take_spare(range.reserved);
+    let start = spare.map_or_else(|| mapping::reserve_addresses(range.reserved + GAP), Ok)?;
     let (mut address, mut pieces) = (start, Vec::new());
     let made = pieces_of(range.reserved).try_for_each(|bytes| {
         let places = vec![(address, READ_WRITE)];
@@ -81,6 +82,9 @@ pub fn allocate(recipe: Recipe, context: Context, bytes: Bytes) -> Result<u64> {
 /// for queued work. If it may not `wait`, the memory goes once that is known to have ended.
 pub fn free(accounting: &Accounting, address: u64, wait: bool) -> Option<Result<Freed>> {
     let mut table = table::get()?;
+    if table.spare_around(address).is_some() {
+        return Some(Err(Failure::INVALID_VALUE));
+    }
     let range =
         table.ranges.get(&address).filter(|range| !matches!(range.sharing, Sharing::Imported { .. }))?;
     let pieces = range.pieces.clone();
@@ -141,6 +145,7 @@ pub fn end_with(has_ended: impl Fn(Context) -> bool) {
     let ended: Vec<_> = table.ranges.extract_if(.., |_, range| has_ended(range.context)).collect();
     ended.iter().for_each(|(_, range)| table.fix(&range.pieces));
     table.finish_with(ended, true);
+    table.keep_spares(0);
 }
 
 impl Table {
@@ -181,8 +186,12 @@ impl Extent {
     }
 }
 
+/// A spare range counts as an allocation of no bytes.
 pub fn around(address: u64) -> Option<Extent> {
     let mut table = table::get()?;
+    if let Some((start, reserved)) = table.spare_around(address) {
+        return Some(Extent { start, bytes: Bytes::ZERO, reserved, context: Context(0) });
+    }
     let (start, Range { bytes, reserved, context, .. }) = table.range_around(address)?;
     Some(Extent { start, bytes: *bytes, reserved: *reserved, context: *context })
 }

@@ -20,6 +20,10 @@ static TABLE: Leaked<Mutex<Table>> = Leaked::new();
 /// Unmapped addresses after each range, so that a copy which overruns one fails and does not reach the next.
 pub const GAP: Bytes = PAGE;
 
+/// How many empty ranges are kept, and up to what size. That saves a twentieth of an allocation and its free.
+const SPARES: usize = 8;
+const LARGEST_SPARE: Bytes = Bytes::mib(512);
+
 pub type PieceId = u64;
 
 /// One physical allocation. We hold one handle to it for as long as it is on the card.
@@ -68,6 +72,8 @@ pub struct Table {
     pub freed: Vec<(u64, Range)>,
     /// Freed, but still open in another process.
     pub lent: Vec<(u64, Range)>,
+    /// Empty, and kept for the next range of that size. The latest is last.
+    pub spares: Vec<(u64, Bytes)>,
     /// For each export, how many processes have it open.
     pub importers: FxHashMap<Secret, usize>,
     /// The program's own mappings and handles.
@@ -171,9 +177,29 @@ impl Table {
         (address - start < range.reserved.get()).then_some((*start, range))
     }
 
-    /// Gives the driver back a range that is on no list any more.
+    /// Gives the driver back the memory of a range that is on no list any more.
     pub fn dispose(&mut self, address: u64, range: &Range) {
         range.pieces.iter().filter_map(|id| self.remove(*id)).for_each(|mut piece| _ = piece.leave());
-        let _ = mapping::free_addresses(address, range.reserved + GAP);
+        if range.reserved > LARGEST_SPARE {
+            let _ = mapping::free_addresses(address, range.reserved + GAP);
+        } else {
+            self.spares.push((address, range.reserved));
+            self.keep_spares(SPARES);
+        }
+    }
+
+    pub fn keep_spares(&mut self, count: usize) {
+        for (address, reserved) in self.spares.drain(..self.spares.len().saturating_sub(count)) {
+            let _ = mapping::free_addresses(address, reserved + GAP);
+        }
+    }
+
+    pub fn take_spare(&mut self, reserved: Bytes) -> Option<u64> {
+        let at = self.spares.iter().rposition(|(_, size)| *size == reserved)?;
+        Some(self.spares.remove(at).0)
+    }
+
+    pub fn spare_around(&self, address: u64) -> Option<(u64, Bytes)> {
+        self.spares.iter().copied().find(|(start, size)| address.wrapping_sub(*start) < size.get())
     }
 }
