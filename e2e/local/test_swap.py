@@ -18,7 +18,7 @@ READ_WRITE = [1, 3]
 IN_HOSTS_NAMESPACES = {"GPUSLICE_SHARES_WITH_HOST": "1"}
 # FOLDER NAME COMMAND...: runs the command with a /dev that has NAME too.
 WITH_DEVICE = """
-mkdir -p "$1/shm" && touch "$1/null" "$1/urandom" "$1/$2"
+mkdir -p "$1/shm" "$(dirname "$1/$2")" && touch "$1/null" "$1/urandom" "$1/$2"
 for kept in shm null urandom; do mount --rbind "/dev/$kept" "$1/$kept"; done
 mount --rbind "$1" /dev && shift 2 && exec "$@"
 """
@@ -364,16 +364,23 @@ def test_it_is_on_by_default_only_where_it_is_safe(simulate, settings, swaps):
     assert (run.status()["swap"], swapped(run, worker)) == (swaps, SIZE * swaps)
 
 
-@pytest.mark.parametrize("device", ["infiniband", "gdrdrv"])
-@pytest.mark.parametrize("swap", [None, "true"])
-def test_a_container_with_an_rdma_device_swaps_only_if_asked_to(machine, tmp_path, device, swap):
+@pytest.mark.parametrize(
+    ("device", "swap", "swaps"),
+    [
+        ("infiniband/uverbs0", None, False),
+        ("infiniband/uverbs0", "true", True),
+        ("gdrdrv", None, False),
+        ("infiniband/rdma_cm", None, True),
+    ],
+)
+def test_a_container_with_an_rdma_adapter_swaps_only_if_asked_to(machine, tmp_path, device, swap, swaps):
     run = machine.run(swap=swap)
     under = (*OWN_MOUNTS, "sh", "-c", WITH_DEVICE, "sh", tmp_path, device)
     worker = run.worker(under=under)
     worker.allocate(SIZE)
     run.park(worker)
-    assert swapped(run, worker) == (SIZE if swap else 0)
-    assert ("RDMA or GDRCopy device" in run.execute(*under, GPUSLICE, "doctor").stdout) == (not swap)
+    assert swapped(run, worker) == SIZE * swaps
+    assert ("RDMA or GDRCopy device" in run.execute(*under, GPUSLICE, "doctor").stdout) != swaps
 
 
 def test_zeroes_take_no_host_memory(run):

@@ -1,5 +1,6 @@
 //! What belongs to the pod as a whole: the sidecar's pulse and settings, and the counters.
 
+use std::io::ErrorKind;
 use std::path::Path;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -14,7 +15,9 @@ use crate::{Ledger, State, Step, now, sys};
 const SILENCE: Duration = Duration::from_secs(1);
 
 /// The devices through which a network card or the processor reaches card memory with no CUDA call.
-pub const RDMA_DEVICES: [&str; 2] = ["/dev/infiniband", "/dev/gdrdrv"];
+pub const RDMA_DEVICES: [&str; 2] = [INFINIBAND, GDRCOPY];
+const INFINIBAND: &str = "/dev/infiniband";
+const GDRCOPY: &str = "/dev/gdrdrv";
 
 /// The settings that the pod's processes act on. See [`Settings`] for their meaning.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,9 +55,18 @@ impl From<&Settings> for Pacing {
 fn has_rdma() -> bool {
     static FOUND: AtomicU8 = AtomicU8::new(u8::MAX);
     if FOUND.load(Relaxed) == u8::MAX {
-        FOUND.store(RDMA_DEVICES.iter().any(|device| Path::new(device).exists()).into(), Relaxed);
+        FOUND.store((Path::new(GDRCOPY).exists() || has_rdma_adapter()).into(), Relaxed);
     }
     FOUND.load(Relaxed) != 0
+}
+
+/// Many kernels make the folder, with only `rdma_cm` in it, on a machine that has no adapter.
+#[cold]
+fn has_rdma_adapter() -> bool {
+    match std::fs::read_dir(INFINIBAND) {
+        Ok(devices) => devices.flatten().any(|device| device.file_name() != "rdma_cm"),
+        Err(error) => error.kind() != ErrorKind::NotFound,
+    }
 }
 
 /// A process coming onto a card, with a new context or from being parked, while some process is parked.
