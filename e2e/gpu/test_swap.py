@@ -32,7 +32,7 @@ def test_forced_swaps_change_no_result(machine, name, figure):
         undisturbed, process = (side.workload(program, **variables) for side in (plain, run))
         process.ready().send("dawdle", seed)
         # A forced reclaim skips a process with a call or work in flight, so not every one lands.
-        for _ in range(2 * SWAPS):
+        for _ in range(4 * SWAPS):
             time.sleep(chance.uniform(0, 0.05))
             run.reclaim("swap")
             process.drop_events()

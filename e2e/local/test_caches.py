@@ -110,7 +110,8 @@ def test_a_caller_that_retries_and_has_no_cache_gets_room_at_its_second_try(run)
     sibling, worker = run.worker(), torch_worker(run)
     sibling.allocate(BLOCK)
     worker.do(f"tensor = torch.empty({BLOCK})")
-    assert (run.state(sibling), worker.errors) == ("swapped", "")
+    run.await_state(sibling, "swapped")
+    assert worker.errors == ""
 
 
 def test_a_caller_that_does_not_retry_gets_its_own_pytorch_cache_before_anyone_is_parked(run):
