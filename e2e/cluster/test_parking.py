@@ -14,7 +14,7 @@ def park(namespace, pod):
 
 
 def test_a_process_that_its_containers_memory_limit_has_no_room_for_is_not_parked(namespace, pods):
-    limits = {"tight": 512, "roomy": 2048}
+    limits = {"tight": 512, "half": 896, "roomy": 2048}
     containers = {name: pods.container(resources=memory_limit(mib)) for name, mib in limits.items()}
     namespace.start(*(pods.pod(name, container, memory="2Gi") for name, container in containers.items()))
     with process(namespace, "tight") as tight, process(namespace, "roomy") as roomy:
@@ -26,6 +26,10 @@ def test_a_process_that_its_containers_memory_limit_has_no_room_for_is_not_parke
         assert report["cannot_park"] == ["host-memory"]
         assert "raise the memory limit" in namespace.exec("tight", "gpuslice", "status")
         assert tight("intact") == 1 and roomy("intact") == 1
+    # It has room for one piece at a time.
+    with process(namespace, "half") as half:
+        assert half("allocate 1024") == 0
+        assert park(namespace, "half")["cards"][0]["swapped"] >= 512 << 20 and half("intact") == 1
 
 
 def test_a_wake_onto_a_card_that_a_stranger_has_filled_is_refused_and_later_succeeds(namespace, pods, node):
