@@ -16,7 +16,7 @@ pub(crate) const MAX_HOLDS: usize = 1 << 16;
 pub(crate) const KEPT_XIDS: usize = 64;
 
 /// Names the layout: change the digit when the layout changes.
-pub(crate) const MAGIC: [u8; 8] = *b"gpu-sim4";
+pub(crate) const MAGIC: [u8; 8] = *b"gpu-sim5";
 
 #[repr(C)]
 pub(crate) struct Layout {
@@ -77,6 +77,8 @@ pub(crate) struct Account {
     pub peak_mib: AtomicU64,
     pub busy_until: AtomicU64,
     pub held: [AtomicU64; MAX_PROCESSES],
+    /// See `slices`.
+    pub work: [[AtomicU64; 2]; MAX_PROCESSES],
 }
 
 /// What is wrong with one card; see `trouble`.

@@ -17,6 +17,7 @@ mod machine;
 mod member;
 mod namespace;
 mod settings;
+mod slices;
 mod trouble;
 
 pub use hold::Hold;

@@ -11,6 +11,7 @@ pub const NO_DEVICE: u32 = 100;
 pub const INVALID_DEVICE: u32 = 101;
 pub const INVALID_CONTEXT: u32 = 201;
 pub const OPERATING_SYSTEM: u32 = 304;
+pub const INVALID_HANDLE: u32 = 400;
 pub const ILLEGAL_STATE: u32 = 401;
 pub const NOT_FOUND: u32 = 500;
 pub const NOT_READY: u32 = 600;

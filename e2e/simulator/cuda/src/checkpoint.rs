@@ -5,12 +5,13 @@ use std::thread::sleep;
 use std::time::Duration;
 
 use simulator_cards::ffi::{In, Out};
-use simulator_cards::{Card, State, now};
+use simulator_cards::{Card, State};
 
-use crate::driver::{Driver, UNLOCKED, is_past, lock, sleep_until};
+use crate::driver::{Driver, UNLOCKED, lock};
 use crate::error::{Error, Result, require};
 use crate::memory::region::Origin;
 use crate::process::{Process, process};
+use crate::work::clock::{is_past, now, sleep_until};
 
 /// What left each card at the checkpoint. A restore uses it up, even one that fails.
 type Saved = Option<Vec<(Card, u64)>>;

@@ -7,10 +7,9 @@ use std::rc::Rc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Condvar, LazyLock, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
 
 use simulator_cards::ffi::Out;
-use simulator_cards::{MAX_CARDS, State, now};
+use simulator_cards::{MAX_CARDS, State};
 
 use crate::context::{Context, Primary};
 use crate::error::{Error, Result};
@@ -121,15 +120,4 @@ pub fn answer<T: Copy>(out: Out<T>, call: impl FnOnce(&mut Driver) -> Result<T>)
         out.check()?;
         Ok(out.set(call(driver)?)?)
     })
-}
-
-/// Whether a completion time has passed. Zero is the time of work that never had to wait.
-pub fn is_past(time: u64) -> bool {
-    time == 0 || time <= now()
-}
-
-pub fn sleep_until(time: u64) {
-    if !is_past(time) {
-        std::thread::sleep(Duration::from_nanos(time.saturating_sub(now())));
-    }
 }

@@ -6,7 +6,8 @@ use crate::call::*;
 use crate::gpu::{self, MIB, Meter};
 
 cases! {
-    Together: queued_work_is_not_ready, default_streams_differ_by_variant, many_streams_take_memory;
+    Together: queued_work_is_not_ready, default_streams_differ_by_variant, many_streams_take_memory,
+        events_time_the_work_between_them;
 }
 
 /// Long enough for a few calls on a busy machine.
@@ -33,6 +34,22 @@ fn queued_work_is_not_ready() {
     same!(get!(cuStreamGetCtx(busy; out)), context);
     ok!(cuEventDestroy_v2(after));
     ok!(cuStreamDestroy_v2(busy));
+}
+
+fn events_time_the_work_between_them() {
+    gpu::start();
+    let (work, stream, mut millis) = (gpu::kernel(c"sim_work"), gpu::stream(), 0u32);
+    let [start, end, untimed] = [0, 0, 2].map(|flags| get!(cuEventCreate(out, flags)));
+    fails!(cuEventElapsedTime(&mut millis, start, end), INVALID_HANDLE);
+    ok!(cuEventRecord(start, stream));
+    gpu::launch(work, stream, &[SPIN_MS * 1000]);
+    ok!(cuEventRecord(untimed, stream));
+    ok!(cuEventRecord(end, stream));
+    fails!(cuEventElapsedTime(&mut millis, start, end), NOT_READY);
+    ok!(cuEventSynchronize(end));
+    fails!(cuEventElapsedTime(&mut millis, start, untimed), INVALID_HANDLE);
+    ok!(cuEventElapsedTime(&mut millis, start, end));
+    within!(f32::from_bits(millis) as u64, SPIN_MS - 5..);
 }
 
 fn default_streams_differ_by_variant() {

@@ -5,9 +5,10 @@ use simulator_cards::MIB;
 use simulator_cards::ffi::Out;
 
 use crate::device::{MULTIPROCESSORS, THREADS_PER_MULTIPROCESSOR};
-use crate::driver::{answer, sleep_until, with};
+use crate::driver::{answer, with};
 use crate::error::{Error, Result, require};
 use crate::memory::extent::{Charge, PAGE, round_up};
+use crate::work::clock::sleep_until;
 
 const STACK: usize = 0;
 const HEAP: usize = 2;

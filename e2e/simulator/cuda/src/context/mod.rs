@@ -11,10 +11,11 @@ use simulator_cards::{Card, MIB};
 
 use self::limits::Limits;
 pub use self::primary::Primary;
-use crate::driver::{Driver, Handle, answer, new_handle, peek, sleep_until, with};
+use crate::driver::{Driver, Handle, answer, new_handle, peek, with};
 use crate::error::{Error, Result};
 use crate::memory::{extent::Charge, heap::Heap};
 use crate::process::{card, ordinal, process};
+use crate::work::clock::sleep_until;
 use crate::work::stream::Timeline;
 
 pub struct Context {

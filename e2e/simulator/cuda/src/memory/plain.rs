@@ -9,8 +9,9 @@ use super::extent::round_up;
 use super::heap::ALIGNMENT;
 use super::region::Origin;
 use super::store::{HostMemory, Store};
-use crate::driver::{Driver, Handle, answer, is_past, sleep_until, with};
+use crate::driver::{Driver, Handle, answer, with};
 use crate::error::{Error, Result, require};
+use crate::work::clock::{is_past, sleep_until};
 
 impl Driver {
     pub fn allocate(&mut self, size: u64) -> Result<u64> {

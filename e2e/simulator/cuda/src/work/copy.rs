@@ -4,8 +4,9 @@ use simulator_cards::ffi::{In, Out};
 
 use super::Work;
 use super::stream::StreamArg;
-use crate::driver::{Driver, sleep_until, with};
+use crate::driver::{Driver, with};
 use crate::error::{Result, require};
+use crate::work::clock::sleep_until;
 
 /// A blocking copy first waits for its stream.
 fn wait_for(stream: StreamArg) -> Result {

@@ -1,15 +1,16 @@
 //! Events: a copy of the time at which some work is done.
 
 use simulator_cards::ffi::Out;
-use simulator_cards::now;
 
 use super::stream::StreamArg;
-use crate::driver::{Driver, Handle, answer, is_past, sleep_until, with};
+use crate::driver::{Driver, Handle, answer, with};
 use crate::error::{Error, Result};
+use crate::work::clock::{is_past, now, sleep_until};
 
 pub struct Event {
     pub context: Handle,
     done: u64,
+    is_timed: bool,
 }
 
 impl Driver {
@@ -28,17 +29,23 @@ impl Driver {
         if self.capturing.contains(&stream) { Err(Error::NotSupported) } else { Ok(stream) }
     }
 
+    fn time_of(&mut self, event: Handle) -> Result<u64> {
+        let Event { done, is_timed, .. } = *self.events.find(event)?;
+        if is_timed && done != 0 { Ok(done) } else { Err(Error::InvalidHandle) }
+    }
+
     fn done_of(&mut self, event: Handle) -> Result<u64> {
-        let Event { context, done } = *self.events.find(event)?;
+        let Event { context, done, .. } = *self.events.find(event)?;
         self.context(context).map(|_| done)
     }
 }
 
 entries! {
-    2000 cuEventCreate(out: Out<Handle>, _flags: u32) {
+    2000 cuEventCreate(out: Out<Handle>, flags: u32) {
+        const DISABLE_TIMING: u32 = 2;
         answer(out, |driver| {
             let context = driver.current()?.handle;
-            Ok(driver.events.add(Event { context, done: 0 }))
+            Ok(driver.events.add(Event { context, done: 0, is_timed: flags & DISABLE_TIMING == 0 }))
         })
     }
     2000 cuEventDestroy | 4000 cuEventDestroy_v2(event: Handle) {
@@ -65,6 +72,12 @@ entries! {
         } else {
             Err(Error::NotReady)
         }
+    }
+    2000 cuEventElapsedTime | 12080 cuEventElapsedTime_v2(out: Out<f32>, start: Handle, end: Handle) {
+        answer(out, |driver| {
+            let (start, end) = (driver.time_of(start)?, driver.time_of(end)?);
+            if is_past(start.max(end)) { Ok(end.wrapping_sub(start) as i64 as f32 / 1e6) } else { Err(Error::NotReady) }
+        })
     }
     2000 cuEventSynchronize(event: Handle) {
         sleep_until(with(|driver| driver.outside_capture()?.done_of(event))?);

@@ -12,6 +12,7 @@ pub enum Kernel {
     Add,
     Shape,
     Spin,
+    Work,
     BigFrame,
     Recurse,
     Malloc,
@@ -24,6 +25,7 @@ impl Kernel {
             b"sim_add" => Self::Add,
             b"sim_shape" => Self::Shape,
             b"sim_spin" => Self::Spin,
+            b"sim_work" => Self::Work,
             b"sim_big_frame" => Self::BigFrame,
             b"sim_recurse" => Self::Recurse,
             b"sim_malloc" => Self::Malloc,
@@ -37,7 +39,7 @@ impl Kernel {
             Self::Nop => &[],
             Self::Add => &[8, 4, 4],
             Self::Shape | Self::BigFrame | Self::Malloc => &[8],
-            Self::Spin => &[4],
+            Self::Spin | Self::Work => &[4],
             Self::Recurse => &[8, 4],
         }
     }
@@ -79,7 +81,8 @@ impl Driver {
                 regions.write(first + done, piece)
             }),
             Kernel::Shape => regions.write(first, launch.shape.map(u32::to_le_bytes).as_flattened()),
-            Kernel::Spin => self.occupy(stream, first * 1_000_000),
+            Kernel::Spin => self.occupy(stream, first * 1_000_000, false),
+            Kernel::Work => self.occupy(stream, first * 1000, true),
             Kernel::BigFrame => regions.write(first, &(BIG_FRAME as u32).to_le_bytes()),
             Kernel::Malloc => regions.write(first, &1u32.to_le_bytes()),
             Kernel::Recurse if stack == 0 => Err(Error::IllegalAddress),

@@ -1,6 +1,7 @@
 //! Work for the card: what can be put in a stream or a graph.
 
 pub mod capture;
+pub mod clock;
 pub mod copy;
 pub mod event;
 pub mod exec;

@@ -1,14 +1,14 @@
 //! Streams, and when their work is done.
 
 use simulator_cards::ffi::Out;
-use simulator_cards::now;
 
 use super::capture::Capture;
 use crate::context::Context;
-use crate::driver::{Driver, Handle, answer, is_past, sleep_until, with};
+use crate::driver::{Driver, Handle, answer, with};
 use crate::entry::is_per_thread;
 use crate::error::{Error, Result, require};
 use crate::memory::extent::PAGE;
+use crate::work::clock::{is_past, now, sleep_until};
 
 /// A `CUstream` as a program passes it: null, one of the two default streams, or a handle.
 #[repr(transparent)]
@@ -109,10 +109,14 @@ impl Driver {
         Ok(())
     }
 
-    /// Queues work that takes this many nanoseconds.
-    pub fn occupy(&mut self, stream: Handle, duration: u64) -> Result {
+    /// Queues work that takes this many nanoseconds: of the card's time if it `competes`, and otherwise of any.
+    pub fn occupy(&mut self, stream: Handle, duration: u64, competes: bool) -> Result {
         let until = self.done_at(stream)?.max(now()) + duration;
-        self.context_of(stream)?.card.occupy(until);
+        let card = self.context_of(stream)?.card;
+        card.occupy(simulator_cards::now() + until.saturating_sub(now()));
+        if competes {
+            super::clock::compete(card, until);
+        }
         self.delay(stream, until)
     }
 
