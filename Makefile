@@ -45,7 +45,7 @@ e2e: dist simulator
 lint: $(TOOLS)
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	$(VENV)/bin/python lint/cycles.py api/src arbiter/src arbiter/lending/src plugin/src sidecar/src sidecar/engine/src sidecar/ledger/src sidecar/shim/src
+	$(VENV)/bin/python lint/cycles.py api/src arbiter/src arbiter/lending/src plugin/src sidecar/src sidecar/compute/src sidecar/engine/src sidecar/ledger/src sidecar/shim/src
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy sidecar/python sidecar/shim/src/residency/frameworks.py packaging lint/cycles.py

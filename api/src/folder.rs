@@ -50,6 +50,11 @@ impl Folder {
         self.grant_dir().join(format!("bell-{card}"))
     }
 
+    /// The socket that tells who else computes on the card with this index. It is there only while that matters.
+    pub fn compute_socket(&self, card: usize) -> PathBuf {
+        self.grant_dir().join(format!("compute-{card}.sock"))
+    }
+
     /// The part that all of the pod's processes may write.
     pub fn shared_dir(&self) -> PathBuf {
         self.0.join("shared")

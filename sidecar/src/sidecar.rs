@@ -84,6 +84,8 @@ fn serve_the_rest(
     thread::Builder::new().spawn(on_signal)?;
     let audited = pod.clone();
     thread::Builder::new().spawn(move || run::audit(audited, command))?;
+    let sharing = pod.clone();
+    thread::Builder::new().spawn(move || run::share_compute(sharing))?;
     let _ = started.send(());
 
     let mut lifetime = Lifetime::of(command);

@@ -24,6 +24,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let core = Arc::new(Core::start(&options).await?);
     let node = Arc::new(Node::new(core.clone(), &options)?);
+    core::compute::spawn(core.clone())?;
     let until_stopped = async {
         match &core.api {
             Some(api) => api.serve(&core.stirred, terminate.recv()).await,

@@ -123,6 +123,8 @@ pub struct Counters {
     pub returning: Duration,
     /// The size of the latest request that ended in out-of-memory.
     pub last_refused: Bytes,
+    /// Its time on its cards.
+    pub compute: crate::Compute,
     /// By step, in the order of [`Step::ALL`].
     pub reclaimed: [Reclaimed; Step::ALL.len()],
 }
@@ -348,6 +350,7 @@ impl Ledger {
             paused: control.paused.get(),
             returns: control.returns.load(Relaxed),
             returning: control.returning.get(),
+            compute: self.compute(),
             waits_granted: control.waits_granted.load(Relaxed),
             waited: control.waited.get(),
             wakes: control.wakes.load(Relaxed),

@@ -90,7 +90,12 @@ pub struct Control {
     pub returning: Time,
     /// The size of the latest request that ended in out-of-memory.
     pub last_refused: Size,
-    spare: [AtomicU64; 389],
+    /// Its time on its cards, and with a launch held.
+    pub on_card: Time,
+    pub held: Time,
+    /// For each card: when priorities or weights were last in force, and two lengths of work; see `compute`.
+    pub sharing: [[Time; 3]; MAX_CARDS],
+    spare: [AtomicU64; 339],
 }
 
 #[repr(C)]
@@ -227,7 +232,7 @@ mod tests {
             Control: slots_used bell wanted_until last_ticket heartbeat reclaim idle_after max_wait step_timeout
                 peaks context_sizes refusals waits_granted waited wakes woke reclaims reclaimed arrival_count
                 arrivals gauge_asked gauge_answered gauged free_on_cards served swap swapped swapping
-                grant_bell paused returns returning last_refused spare;
+                grant_bell paused returns returning last_refused on_card held sharing spare;
             ArrivalCell: at card bytes;
             Slot: generation bell want_bell state blockers notes restless pid pid_namespace died last_active
                 command want order ordered reply tried host_resident host_cgroup host_reserved measured seen_exiting heirs spare cards;

@@ -9,6 +9,7 @@
 #![warn(clippy::expect_used, clippy::indexing_slicing, clippy::panic)]
 
 mod account;
+mod compute;
 mod control;
 mod file;
 mod gauge;
@@ -30,6 +31,7 @@ mod sys;
 mod vocabulary;
 mod wants;
 
+pub use compute::Compute;
 pub use control::{Arrival, Counters, Pacing, RDMA_DEVICES, Reclaimed, Traffic};
 pub use file::{Ledger, LedgerError, MAX_GRANT_BYTES, create, read_grant, ring_pipe};
 pub use holding::Holding;
@@ -41,6 +43,6 @@ pub use seat::Seat;
 pub use snapshot::{ACTIVE, Process, Snapshot, is_stray};
 pub use stat::Stat;
 pub use summary::{Figure, Loan, Summary, Usage};
-pub use sys::now;
+pub use sys::{listen, now, ring};
 pub use vocabulary::{Blocker, Flag, Flags, Kind, Note, Outcome, State, Step};
 pub use wants::{Verdict, Want};

@@ -86,7 +86,7 @@ impl Loan {
 
 impl Counters {
     /// The counters of the pod as a whole.
-    pub const FIGURES: [Figure<Self>; 12] = [
+    pub const FIGURES: [Figure<Self>; 14] = [
         ("refusals_total", "Requests that ended in out-of-memory.", |all| all.refusals as f64),
         ("waits_granted_total", "Requests that did not fit at first and got room by waiting.", |all| {
             all.waits_granted as f64
@@ -101,6 +101,12 @@ impl Counters {
         ("return_seconds_total", "How long those requests waited.", |all| all.returning.as_secs_f64()),
         ("wakes_total", "Parked processes that came back.", |all| all.wakes as f64),
         ("wake_seconds_total", "How long their restores took.", |all| all.woke.as_secs_f64()),
+        ("compute_seconds_total", "Time on its cards, while priorities or weights were in force.", |all| {
+            all.compute.on_card.as_secs_f64()
+        }),
+        ("held_seconds_total", "Time with a launch held for other pods.", |all| {
+            all.compute.held.as_secs_f64()
+        }),
         ("swap_out_bytes_total", "Data that swaps moved to host memory.", |all| {
             all.swapped_out.bytes.get() as f64
         }),

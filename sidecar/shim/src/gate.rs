@@ -28,6 +28,8 @@ pub enum Reason {
     Residency,
     /// This is the child of a process that was parked, and its copy of the driver would block forever.
     Fork,
+    /// This closes nothing. It only sends the stubs through Rust, where a launch may have to wait for other pods.
+    Compute,
 }
 
 /// What each thread keeps.
@@ -86,7 +88,7 @@ impl Lane {
     }
 
     pub fn is_closed(self) -> bool {
-        self.of(&CLOSED).load(Acquire) != 0
+        self.of(&CLOSED).load(Acquire) & !Reason::Compute.bit() != 0
     }
 
     pub fn is_closed_for(self, reason: Reason) -> bool {
@@ -285,6 +287,12 @@ pub fn close(reason: Reason, lanes: &[Lane]) {
 
 pub fn open(reason: Reason) {
     set(reason, &[]);
+}
+
+/// Whether the process shares a card's time by priorities or weights.
+#[inline(always)]
+pub fn is_diverted() -> bool {
+    Lane::Launch.is_closed_for(Reason::Compute)
 }
 
 /// Whether any thread is in a call in one of `lanes`.

@@ -5,6 +5,7 @@
 //! - `hooks` stand in for the driver's functions. They reserve room, call the driver, and enter the result.
 //!   The stubs in `x86_64`, one for each line of `functions.txt`, lead there or only pass the gate.
 //! - `agent` is the thread that holds the process's seat in the ledger and carries out orders.
+//! - `compute` holds launches while other pods go first.
 //! - `residency` moves the process's memory off its cards and back.
 //! - `backing` keeps memory in a form that can be swapped.
 //! - `accounting` keeps the books and the limit, and waits for room.
@@ -22,6 +23,7 @@
 mod accounting;
 mod agent;
 mod backing;
+mod compute;
 mod driver;
 mod exec;
 mod gate;
@@ -58,6 +60,7 @@ extern "C" fn in_forked_child() {
     gate::after_fork();
     backing::after_fork();
     residency::after_fork();
+    compute::after_fork();
     agent::after_fork();
     hooks::after_fork();
 }

@@ -213,6 +213,7 @@ unsafe extern "C" fn detour() {
 unsafe extern "C" fn to_hook() {
     naked_asm!(
         ".cfi_startproc",
+        ".globl gpuslice_to_hook\n.hidden gpuslice_to_hook\ngpuslice_to_hook:",
         "sub rsp, 56",
         ".cfi_adjust_cfa_offset 56",
         "mov [rsp], rdi; mov [rsp + 8], rsi; mov [rsp + 16], rdx",

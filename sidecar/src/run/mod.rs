@@ -4,6 +4,7 @@
 //! status are its own. The sidecar runs detached, and removes the run's folder when the last process ends.
 
 mod audit;
+mod compute;
 mod keeper;
 mod lifetime;
 
@@ -16,6 +17,7 @@ use gpuslice_api::{Folder, Grant, Key, Settings};
 use tempfile::TempDir;
 
 pub use self::audit::watch as audit;
+pub use self::compute::serve as share_compute;
 pub use self::keeper::keep;
 pub use self::lifetime::Lifetime;
 use crate::cli::RunArguments;

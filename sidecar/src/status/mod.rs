@@ -1,5 +1,6 @@
 //! `gpuslice status`: who holds what. The JSON is the report itself, and the table is a view of it.
 
+mod compute;
 pub mod explain;
 pub mod loans;
 mod table;
@@ -14,6 +15,7 @@ use gpuslice_api::{Bounds, Bytes, CardUuid, Standing};
 use gpuslice_ledger::{ACTIVE, Blocker, Kind, Loan, Note, Process, State, Step, Summary, Traffic, Usage};
 use serde::Serialize;
 
+use self::compute::ComputeReport;
 use self::loans::{RunReport, TermsReport};
 use crate::pod::Pod;
 use crate::runs;
@@ -34,6 +36,7 @@ pub struct Report {
     pub runs: Vec<RunReport>,
     pub processes: Vec<ProcessReport>,
     pub counters: CounterReport,
+    pub compute: ComputeReport,
     /// `None` if it does not answer.
     pub engine: Option<gpuslice_engine::Status>,
 }
@@ -171,6 +174,7 @@ impl Report {
                 .iter()
                 .map(|process| ProcessReport::of(process, &uuids, snapshot.now))
                 .collect(),
+            compute: ComputeReport::of(pod.grant.terms.unwrap_or_default(), counters.compute),
             counters: CounterReport {
                 refusals: counters.refusals,
                 waits_granted: counters.waits_granted,

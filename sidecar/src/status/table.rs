@@ -34,6 +34,7 @@ impl fmt::Display for Report {
             process.notes.iter().try_for_each(|note| writeln!(f, "pid {} {note}", process.pid))?;
         }
         self.engine.iter().try_for_each(|engine| models(f, &engine.models))?;
+        self.compute.lines().iter().try_for_each(|line| writeln!(f, "{line}"))?;
         loans::table(&self.runs).iter().try_for_each(|line| writeln!(f, "{line}"))?;
         let counters = &self.counters;
         if counters.paused_seconds > 0.0 || counters.returns > 0 {

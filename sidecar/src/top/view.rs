@@ -24,6 +24,8 @@ pub struct View {
     report: Report,
     history: History,
     rates: Rates,
+    /// Its time on the card, and held, since the last report.
+    compute: Option<String>,
     /// The first process that is shown, and how many are.
     first: usize,
     page: usize,
@@ -56,11 +58,19 @@ impl Rows {
 
 impl View {
     pub fn new(report: Report) -> Self {
-        Self { report, history: History::default(), rates: Rates::default(), first: 0, page: 0 }
+        Self {
+            report,
+            history: History::default(),
+            rates: Rates::default(),
+            compute: None,
+            first: 0,
+            page: 0,
+        }
     }
 
     pub fn update(&mut self, report: Report, elapsed: Duration) {
         self.rates = Rates::between(&self.report, &report, elapsed);
+        self.compute = report.compute.since(&self.report.compute, elapsed);
         self.history.compare(&self.report, &report);
         self.report = report;
     }
@@ -137,6 +147,7 @@ impl View {
                 format!("out-of-memory avoided {}, ", counters.waits_granted).into(),
                 if counters.refusals > 0 { suffered.red() } else { suffered },
             ],
+            self.compute.iter().cloned().map(Span::from).collect(),
             vec![format!("taken back {taken}").into()],
             vec![format!("reclaim is {}", self.report.reclaim).into()],
         ];

@@ -6,6 +6,7 @@
 pub mod api;
 pub mod audit;
 pub mod cards;
+pub mod compute;
 mod files;
 mod health;
 pub mod install;

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::time::Duration;
 
-use gpuslice_api::{Allowance, Bounds, Bytes, CardUuid, Folder, Grant, Priority, Standing};
+use gpuslice_api::{Allowance, Bounds, Bytes, CardUuid, Folder, Grant, Standing};
 use gpuslice_ledger::{LedgerError, MAX_GRANT_BYTES, now, read_grant};
 
 use super::books::CardIndex;
@@ -22,8 +22,6 @@ const NO_STAMP: u64 = 0;
 #[derive(Clone, Copy)]
 enum Word {
     MaxPause,
-    Priority,
-    ComputeWeight,
     Memory,
     Limit,
     Until,
@@ -39,8 +37,6 @@ fn words(grant: Option<&Grant>, uuid: CardUuid) -> [u64; WORDS] {
     let (terms, allowance) = (grant.and_then(|grant| grant.terms).unwrap_or_default(), bounds.allowance);
     [
         terms.max_pause.as_millis() as u64,
-        terms.priority as u64,
-        terms.compute_weight.unwrap_or(0).into(),
         bounds.memory.get(),
         bounds.limit.get(),
         allowance.until.as_millis() as u64,
@@ -114,13 +110,6 @@ impl Limits {
 
     pub fn max_pause(&self) -> Duration {
         Duration::from_millis(self.get(0, Word::MaxPause))
-    }
-
-    /// The pod's `priority` and `compute-weight`.
-    #[allow(dead_code)]
-    pub fn precedence(&self) -> (Priority, Option<u8>) {
-        let priority = Priority::ALL.get(self.get(0, Word::Priority) as usize).copied().unwrap_or_default();
-        (priority, u8::try_from(self.get(0, Word::ComputeWeight)).ok().filter(|weight| *weight > 0))
     }
 
     /// Whether the pod may borrow, or once could.

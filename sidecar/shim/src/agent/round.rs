@@ -10,6 +10,7 @@ use gpuslice_ledger::{Blocker, Frees, Note, Outcome, Pending, Step, now};
 use super::heap;
 use crate::accounting::{Accounting, BACK_OFF};
 use crate::backing::imports;
+use crate::compute::Rosters;
 use crate::driver::{UNGATED, cuda};
 use crate::gate;
 use crate::os::{self, duty};
@@ -42,6 +43,7 @@ struct Agent {
     /// The order that the sweeper is carrying out, and what was held before.
     sweeping: Option<(Pending, Bytes)>,
     host: heap::Watch,
+    rosters: Rosters,
 }
 
 pub fn run(accounting: &'static Accounting) {
@@ -55,6 +57,7 @@ pub fn run(accounting: &'static Accounting) {
         next_head_count: now(),
         sweeping: None,
         host: heap::Watch::default(),
+        rosters: Rosters::default(),
     };
     while !(RETIRING.load(Relaxed) || agent.is_left_alone()) {
         accounting.seat.attend(|| duty::unless_exiting(|| agent.round()).unwrap_or(SLOW_TICK));
@@ -74,6 +77,7 @@ impl Agent {
         self.note_driver_blockers();
         self.take_reading();
         self.host.look(accounting);
+        self.rosters.follow(accounting);
         self.follow_orders();
         let owes = pause::if_owed(accounting);
         match (accounting.pod.ledger.reap() || owes, accounting.charged().is_zero()) {

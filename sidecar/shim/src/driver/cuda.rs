@@ -219,7 +219,7 @@ pub fn set_stack_limit(limit: Bytes) -> Result {
 impl Stream {
     /// It waits for every stream of the current context that is not non-blocking.
     pub const LEGACY: Self = Self(1);
-    const PER_THREAD: Self = Self(2);
+    pub const PER_THREAD: Self = Self(2);
 
     /// The stream that `function` takes this one for, as any function would name it.
     pub fn as_seen_by(self, function: Function) -> Self {

@@ -5,6 +5,8 @@ use super::table::{ALL, Function};
 unsafe extern "C" {
     /// The offsets of three points in every stub.
     safe static gpuslice_stubs: [[i32; 3]; ALL];
+    /// Where hooked stubs lead.
+    safe static gpuslice_to_hook: u8;
 }
 
 fn address(function: Function, point: usize) -> usize {
@@ -25,4 +27,9 @@ pub fn entry(function: Function) -> usize {
 /// Where a detour goes on with a thread that it has let in.
 pub fn past_the_gate(function: Function) -> usize {
     address(function, 2)
+}
+
+/// Where a detour goes, with the function's index as its value, to have the call dispatched as a hooked one is.
+pub fn to_hook() -> usize {
+    &raw const gpuslice_to_hook as usize
 }

@@ -121,7 +121,10 @@ impl Function {
 
     /// Whether the null stream means the calling thread's own stream.
     pub fn is_per_thread(self) -> bool {
-        self.name().to_bytes().ends_with(b"_ptsz")
+        matches!(
+            self.name().to_bytes(),
+            [.., b'_', b'p', b't', b's', b'z'] | [.., b'_', b'p', b't', b'd', b's']
+        )
     }
 
     /// The name that `cuGetProcAddress` knows it by.

@@ -12,6 +12,7 @@ use crate::accounting::books::ContextEntry;
 use crate::accounting::{self, Accounting, Card, DEFAULT_STACK};
 use crate::agent;
 use crate::backing::{imports, moving, plain};
+use crate::compute;
 use crate::driver::cuda::{Context, Device};
 use crate::driver::status::{Failure, Result};
 use crate::gate;
@@ -118,6 +119,7 @@ fn ending(
         all
     });
     let before = accounting.books().contexts.len();
+    compute::forget_streams();
     accounting.cards.contexts_ended.fetch_add(1, Release);
     let result = call().inspect(|()| settle());
     accounting.cards.contexts_ended.fetch_add(1, Release);
@@ -166,6 +168,7 @@ pub fn destroy_green(call: &Call) -> Result {
         let _nobody_asks = lock(&accounting.handles);
         accounting.books().forget_unlisted_streams();
     }
+    compute::forget_streams();
     call.forward()?;
     accounting
         .cards

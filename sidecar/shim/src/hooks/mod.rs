@@ -22,6 +22,7 @@ mod queries;
 mod sharing;
 mod shortcut;
 mod streams;
+mod turns;
 mod unforeseen;
 
 use self::call::{Call, Hook};
@@ -30,12 +31,18 @@ use crate::accounting::Accounting;
 use crate::driver::status::{self, Result};
 use crate::driver::stubs;
 use crate::driver::table::{Function, Lane};
+use crate::driver::work::Use;
 use crate::os::arch::{Next, REGISTER_WORDS};
-use crate::{agent, os, residency};
+use crate::{agent, compute, gate, os, residency};
 
-/// Where a gated stub turns on a thread's first call, or when its lane is closed.
+/// Where a gated stub turns on a thread's first call, when its lane is closed, or while it is diverted.
 pub extern "C" fn admit(index: u32) -> Next {
     let function = Function::at(index as usize);
+    match gate::is_diverted().then(|| compute::use_of(function)).flatten() {
+        Some(Use::Queue(_)) => return Next::jump_with(stubs::to_hook(), index as usize),
+        Some(Use::Wait) => os::keeping_errno(compute::before_waiting),
+        None => {}
+    }
     match os::keeping_errno(|| residency::enter(function.lane().unwrap_or(Lane::Work))) {
         Ok(inside) => {
             // The stub counts the thread out.
@@ -66,7 +73,9 @@ pub unsafe extern "C" fn dispatch(
     // SAFETY: the stub passes its own index and arguments.
     let call = &unsafe { Call::new(Function::at(index as usize), registers, stack) };
     status::to_code(os::keeping_errno(|| {
+        let turn = if gate::is_diverted() { turns::await_turn(call) } else { None };
         let _inside = call.function().lane().map(residency::enter).transpose()?;
+        let _launch = turn.map(compute::Turn::begin);
         // SAFETY: the table gives each function a hook whose parameters are that function's.
         unsafe { include!(concat!(env!("OUT_DIR"), "/dispatch.rs")) }
     }))

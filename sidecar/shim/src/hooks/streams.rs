@@ -4,6 +4,7 @@ use super::call::{Call, Pointer};
 use crate::accounting;
 use crate::agent;
 use crate::backing::plain;
+use crate::compute;
 use crate::driver::cuda::Stream;
 use crate::driver::status::Result;
 use crate::os::lock;
@@ -26,6 +27,7 @@ pub fn destroy(call: &Call, stream: Stream) -> Result {
         let _nobody_asks = lock(&accounting.handles);
         accounting.books().streams.remove(&stream);
     }
+    compute::forget_stream(stream);
     call.forward().map(|()| accounting.books().end_capture(stream))
 }
 
@@ -38,6 +40,7 @@ pub fn begin_capture(call: &Call, stream: Stream) -> Result {
     }
     sweep::make_way_for_capture();
     plain::make_way_for_capture();
+    compute::make_way_for_capture();
     call.forward().inspect_err(|_| accounting.books().end_capture(stream))
 }
 

@@ -53,6 +53,11 @@ impl Next {
         Self { jump: address, value: 0 }
     }
 
+    /// The same with `value` in `rax`.
+    pub fn jump_with(address: usize, value: usize) -> Self {
+        Self { jump: address, value }
+    }
+
     pub fn answer(value: usize) -> Self {
         Self { jump: 0, value }
     }

@@ -1,10 +1,13 @@
 //! Passing descriptors between processes, and secrets to know each other by.
 
+use std::fs::File;
 use std::io::{self, ErrorKind};
 use std::mem;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::OpenOptionsExt;
 use std::os::unix::net::{SocketAddr, UnixStream};
+use std::path::Path;
 use std::time::Duration;
 
 /// Linux passes at most 253 in one message.
@@ -23,6 +26,23 @@ pub fn secret() -> io::Result<Secret> {
 /// A name with no file, which every process that shares our network namespace can reach.
 pub fn address(name: Secret) -> io::Result<SocketAddr> {
     SocketAddr::from_abstract_name(format!("gpuslice-{:032x}", u128::from_le_bytes(name)))
+}
+
+/// Never waits: a listener that has too many callers gives an error. The path may be longer than an address.
+pub fn connect_at_once(path: &Path) -> io::Result<UnixStream> {
+    let file = File::options().read(true).custom_flags(libc::O_PATH).open(path)?;
+    let mut address = libc::sockaddr_un { sun_family: libc::AF_UNIX as _, sun_path: [0; 108] };
+    let name = format!("/proc/self/fd/{}", file.as_raw_fd());
+    address.sun_path.iter_mut().zip(name.bytes()).for_each(|(to, byte)| *to = byte as _);
+    // SAFETY: the new descriptor has no other owner, and the address outlives the call.
+    unsafe {
+        let made =
+            libc::socket(libc::AF_UNIX, libc::SOCK_STREAM | libc::SOCK_NONBLOCK | libc::SOCK_CLOEXEC, 0);
+        let socket =
+            (made >= 0).then(|| UnixStream::from_raw_fd(made)).ok_or_else(io::Error::last_os_error)?;
+        let code = libc::connect(made, (&raw const address).cast(), size_of_val(&address) as _);
+        if code == 0 { Ok(socket) } else { Err(io::Error::last_os_error()) }
+    }
 }
 
 fn header(data: &mut libc::iovec, control: &mut [u64; CONTROL_WORDS]) -> libc::msghdr {
