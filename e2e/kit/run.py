@@ -136,6 +136,10 @@ class Run(Group):
         draft.write_text(json.dumps(grant))
         os.replace(draft, self.grant)
 
+    def set(self, **terms: object) -> None:
+        """`gpuslice set`, with these flags."""
+        self.output(GPUSLICE, "set", *flags(terms))
+
     def sidecar(self) -> int:
         return wait_until(lambda: servants(self.folder, "sidecar"), "a sidecar")[0]
 
