@@ -62,6 +62,7 @@ impl Account {
         loop {
             let (used, latest) = self.used_mib(layout, card);
             if used.saturating_add(mib) > capacity {
+                layout.troubles[card].refusals.fetch_add(1, SeqCst);
                 return false;
             }
             let next = record(latest, slot, self.held_mib(slot) + mib);

@@ -85,6 +85,10 @@ pub(crate) struct Account {
 #[repr(C)]
 pub(crate) struct Trouble {
     pub condition: AtomicU32,
+    /// Its size, unless that is still the one in the header.
+    pub resized_mib: AtomicU32,
+    /// How many requests it has had no room for.
+    pub refusals: AtomicU32,
     pub raised: AtomicU32,
     pub xids: [AtomicU32; KEPT_XIDS],
 }

@@ -155,7 +155,10 @@ impl Card {
 
     /// The card's size in bytes.
     pub fn total(self) -> u64 {
-        self.layout.header.total_mib[self.index] * MIB
+        match self.layout.troubles[self.index].resized_mib.load(SeqCst) {
+            0 => self.layout.header.total_mib[self.index] * MIB,
+            mib => u64::from(mib) * MIB,
+        }
     }
 
     /// The bytes that processes can have: the size, less what the driver reserves.

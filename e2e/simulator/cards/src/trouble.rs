@@ -47,6 +47,16 @@ impl Card {
         self.trouble().condition.store(condition as u32, SeqCst);
     }
 
+    /// Gives it another size, as if it had been replaced.
+    pub fn resize(self, mib: u32) {
+        self.trouble().resized_mib.store(mib, SeqCst);
+    }
+
+    /// How many requests it has had no room for.
+    pub fn refusals(self) -> u32 {
+        self.trouble().refusals.load(SeqCst)
+    }
+
     /// Reports an Xid error to all who listen. Callers must take turns.
     pub fn raise_xid(self, xid: u32) {
         self.trouble().xids[self.xids_raised() as usize % KEPT_XIDS].store(xid, SeqCst);

@@ -10,6 +10,7 @@ use simulator_cards::{Card, Condition, Machine, Settings, locate, parse_mib};
 const USAGE: &str = "usage: simctl create FILE [--cards 16Gi,16Gi] [--SETTING VALUE]...
        simctl status [FILE]
        simctl set CARD healthy|lost|reset-required|mig|no-memory-query
+       simctl resize CARD SIZE
        simctl xid CARD NUMBER
        simctl remove-after PID FOLDER";
 
@@ -20,6 +21,7 @@ fn main() -> ExitCode {
         ["status"] => status(&locate()),
         ["status", file] => status(Path::new(file)),
         ["set", index, condition] => set(index, condition),
+        ["resize", index, size] => resize(index, size),
         ["xid", index, number] => xid(index, number),
         ["remove-after", pid, folder] => remove_after(pid, Path::new(folder)),
         _ => Err(USAGE.into()),
@@ -58,6 +60,11 @@ fn set(index: &str, name: &str) -> Result<(), String> {
     let named = Condition::NAMED.into_iter().find(|(known, _)| *known == name);
     let (_, condition) = named.ok_or_else(|| format!("{name:?} is not a condition\n{USAGE}"))?;
     card(index).map(|card| card.set_condition(condition))
+}
+
+fn resize(index: &str, size: &str) -> Result<(), String> {
+    let mib = parse_mib(size)?.try_into().map_err(|_| format!("{size} is too large for a card"))?;
+    card(index).map(|card| card.resize(mib))
 }
 
 fn xid(index: &str, number: &str) -> Result<(), String> {
@@ -100,12 +107,13 @@ fn describe(machine: &Machine, card: Card) -> String {
         })
         .collect();
     format!(
-        r#"{{"index": {}, "uuid": "{}", "total": {}, "used": {}, "peak": {}, "processes": [{}]}}"#,
+        r#"{{"index": {}, "uuid": "{}", "total": {}, "used": {}, "peak": {}, "refusals": {}, "processes": [{}]}}"#,
         card.index,
         card.uuid_text(),
         card.total(),
         card.used(),
         card.peak(),
+        card.refusals(),
         processes.join(", ")
     )
 }
