@@ -23,7 +23,9 @@ pub struct Claim {
     /// What it may be holding by the end of this round.
     pub held: Bytes,
     pub used: Bytes,
-    /// The same, by its word or the driver's, whichever is more.
+    /// The part of that which is surely on the card.
+    pub settled: Bytes,
+    /// What it uses, by its word or the driver's, whichever is more.
     pub found: Bytes,
     pub slow: Bytes,
     pub fixed: Bytes,
@@ -72,6 +74,7 @@ impl Claim {
         Self {
             lends: tenant.terms.lends() && tenant.report.is_some(),
             terms: tenant.terms,
+            settled: used.min(report.used - report.in_transit),
             slow: report.slow.min(used),
             fixed: if is_stubborn { used } else { report.fixed.min(used) },
             borrows: report.borrows,

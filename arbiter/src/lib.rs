@@ -1,6 +1,6 @@
 //! Decides who may use one card's memory: all pods' needs in, allowances out. It does no I/O and reads no clock.
 //!
-//! A round turns what each pod says into a [`claim`], with the help of its [`history`]. [`shares`] divides the card
+//! A round turns what each pod says into a [`claim`], with the help of its [`history`]. [`shares`] divides the [`pool`]
 //! among the claims, and [`allowances`] moves each pod as far towards its share as is safe now.
 
 #![forbid(unsafe_code)]
@@ -8,6 +8,7 @@
 mod allowances;
 mod claim;
 mod history;
+mod pool;
 mod shares;
 #[cfg(test)]
 mod tests;
@@ -19,6 +20,7 @@ use gpuslice_api::{Allowance, Bounds, Bytes, Standing, Terms};
 
 use self::claim::Claim;
 use self::history::History;
+use self::pool::{Pool, Sighting};
 use self::shares::Share;
 
 /// How long a lease lasts, and how often it is renewed.
@@ -26,8 +28,8 @@ pub const LEASE: Duration = Duration::from_secs(3);
 const RENEW_EVERY: Duration = Duration::from_secs(1);
 /// How long a borrower may keep a waiting owner's memory, unless the operator says otherwise.
 pub const RETURN_WITHIN: Duration = Duration::from_secs(20);
-/// How long the card must look smaller before it is believed, as pods and the driver are not read at one moment.
-const SHRINKING: Duration = Duration::from_millis(500);
+/// What is left free while any pod borrows. The driver takes memory with no warning, as when it loads a kernel.
+const HEADROOM: Bytes = Bytes::mib(256);
 /// How soon the next round comes while a waiter's memory is on its way, and while it is not.
 const EAGER: Duration = Duration::from_millis(2);
 const WATCHFUL: Duration = Duration::from_millis(40);
@@ -59,7 +61,9 @@ pub struct Tenant {
 pub struct Report {
     /// What it holds.
     pub used: Bytes,
-    /// The part of that which only a park could move, and the part of that which nothing could.
+    /// The part of that which may not be on the card, as it is arriving or leaving.
+    pub in_transit: Bytes,
+    /// The part of it which only a park could move, and the part of that which nothing could.
     pub slow: Bytes,
     /// See `slow`.
     pub fixed: Bytes,
@@ -105,9 +109,7 @@ pub struct Arbiter<K> {
     last_ticket: u64,
     /// When all of the card's leases end.
     until: Duration,
-    /// What there is to divide, and the most that was seen since it began to look smaller.
-    pool: Option<Bytes>,
-    smaller: Option<(Duration, Bytes)>,
+    pool: Pool,
 }
 
 impl<K: Ord + Clone> Arbiter<K> {
@@ -120,8 +122,7 @@ impl<K: Ord + Clone> Arbiter<K> {
             last_round,
             last_ticket: 0,
             until,
-            pool: None,
-            smaller: None,
+            pool: Pool::default(),
         }
     }
 
@@ -139,8 +140,10 @@ impl<K: Ord + Clone> Arbiter<K> {
             )
         };
         let mut claims: Vec<Claim> = pods.iter().map(claim).collect();
-        let visible = card.capacity.min(card.free + claims.iter().map(|claim| claim.used).sum());
-        let pool = self.believe(now, visible);
+        let with = |part: fn(&Claim) -> Bytes| card.capacity.min(card.free + claims.iter().map(part).sum());
+        let sighting = Sighting { least: with(|claim| claim.settled), most: with(|claim| claim.used) };
+        let (visible, pool) = self.pool.see(now, sighting);
+        let pool = if claims.iter().any(|claim| claim.need > claim.memory) { pool - HEADROOM } else { pool };
         let mut shares = shares::divide(pool, &claims);
         if self.end_turns(now, &mut claims, &shares) {
             shares = shares::divide(pool, &claims);
@@ -157,17 +160,6 @@ impl<K: Ord + Clone> Arbiter<K> {
         self.histories =
             pods.iter().zip(claims).map(|((key, _), claim)| (key.clone(), claim.history)).collect();
         Decision { allowances, events, next }
-    }
-
-    /// Room that appears is believed at once, and room that goes once it has stayed away.
-    fn believe(&mut self, now: Duration, visible: Bytes) -> Bytes {
-        let Some(pool) = self.pool.filter(|pool| visible < *pool) else {
-            self.smaller = None;
-            return *self.pool.insert(visible);
-        };
-        let (since, most) = self.smaller.map_or((now, visible), |(since, most)| (since, most.max(visible)));
-        self.smaller = (now < since + SHRINKING).then_some((since, most));
-        *self.pool.insert(if self.smaller.is_some() { pool } else { most })
     }
 
     /// Sends those whose turns are over to the back of the queue, if an equal is waiting. Returns whether any went.
@@ -227,7 +219,7 @@ impl<K: Ord + Clone> Arbiter<K> {
         } else if waits && all().any(|(claim, allowance)| claim.used > allowance.bytes && !claim.is_stubborn)
         {
             Some(EAGER)
-        } else if waits {
+        } else if waits || self.pool.is_in_doubt() {
             Some(WATCHFUL)
         } else if all().any(|(_, allowance)| allowance.standing != Standing::Served) {
             Some(5 * WATCHFUL)

@@ -16,8 +16,12 @@ pub fn of(ledger: &Summary, card: usize, memory: Bytes) -> Report {
     };
     let is_moving =
         |process: &Process| matches!(process.state, Some(State::Swapping | State::Parking | State::Waking));
+    let settled = |process: &Process| {
+        if is_moving(process) { Bytes::ZERO } else { process.on(card).kinds.into_iter().sum() }
+    };
     Report {
         used: sum(&|process| process.on(card).total),
+        in_transit: sum(&|process| process.on(card).total - settled(process)),
         slow: sum(&|process| process.on(card).total - process.movable(card, &[Step::Shrink, Step::Swap])),
         fixed: sum(&|process| if stays(process) { process.on(card).total } else { process.fixed(card) }),
         wanted: first.bytes,

@@ -51,6 +51,16 @@ fn only_a_lenders_memory_is_leased() {
 }
 
 #[test]
+fn borrowers_leave_the_driver_some_room_and_owners_need_not() {
+    for (pod, is_served) in [(borrower(2, 17), false), (lender(17), true)] {
+        let mut world = World::new(gib(16), vec![pod]);
+        world.pods[0].work(world.capacity);
+        world.run(1.0);
+        assert_eq!(world.free().is_zero(), is_served);
+    }
+}
+
+#[test]
 fn a_budget_that_is_not_lent_is_never_touched() {
     let world = world(vec![borrower(2, 16), Pod::new(gib(8), None)], &[9]);
     assert_eq!((world.used(), world.pods[0].bounds.allowance.standing), (vec![0, 0], Standing::Denied));

@@ -97,6 +97,25 @@ proptest! {
     }
 
     #[test]
+    fn beside_a_stranger_memory_that_is_on_its_way_is_not_given_out_again(
+        changes in prop::collection::vec((0..4usize, 0..=12u64, 1..50u32), 1..20),
+        latency in 1..40u32,
+    ) {
+        let pod = Pod { latency: STEP * latency, ..Pod::new(gib(1), Some(gib(16))) };
+        let mut world = World::new(gib(80), vec![pod; 4]);
+        world.strangers = gib(60);
+        for (pod, size, steps) in changes {
+            if world.pods[pod].arriving.0.is_zero() {
+                world.pods[pod].work(gib(size));
+            }
+            for _ in 0..steps {
+                world.step();
+                prop_assert!(world.exposure() + world.strangers <= world.capacity, "{:#?}", world.pods);
+            }
+        }
+    }
+
+    #[test]
     fn nobody_is_disturbed_while_everything_fits(sizes in prop::collection::vec((0..4usize, 1..4096u64, any::<bool>()), 1..20)) {
         let mut world = World::new(gib(16), vec![Pod::new(gib(1), Some(gib(16))); 4]);
         for (pod, size, goes_on) in sizes {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use gpuslice_api::{Allowance, Bounds, Bytes, Standing, Terms};
 
-use crate::{Arbiter, Card, Event, RETURN_WITHIN, Report, Tenant};
+use crate::{Arbiter, Card, Event, HEADROOM, RETURN_WITHIN, Report, Tenant};
 
 pub const STEP: Duration = Duration::from_millis(20);
 /// What leaves the card in one step.
@@ -33,6 +33,9 @@ pub struct Pod {
     pub is_working: bool,
     pub fault: Fault,
     pub used: Bytes,
+    /// How long the driver takes to give it memory, and what it has counted but not yet got.
+    pub latency: Duration,
+    pub arriving: (Bytes, Duration),
     pub last_active: Duration,
     /// How long it has worked, how long it has now waited, and its longest wait.
     pub worked: Duration,
@@ -55,6 +58,10 @@ impl Pod {
     }
 
     fn step(&mut self, now: Duration, free: Bytes) {
+        if now < self.arriving.1 {
+            return;
+        }
+        assert!(std::mem::take(&mut self.arriving).0 <= free, "the driver has no room for {self:?}");
         let (allowed, standing) = (self.bounds.allowed(now), self.bounds.standing(now));
         if self.fault != Fault::None {
             return;
@@ -64,6 +71,9 @@ impl Pod {
         {
             self.used = allowed.max(self.used - SWAP);
         } else if self.is_working && self.size <= allowed && self.size - self.used <= free {
+            if !self.latency.is_zero() && self.used < self.size {
+                self.arriving = (self.size - self.used, now + self.latency);
+            }
             self.used = self.size;
         }
         if self.is_working && self.used == self.size {
@@ -79,6 +89,7 @@ impl Pod {
         let asks = self.is_working && self.fault == Fault::None;
         let report = Report {
             used: if self.fault == Fault::Lying { Bytes::ZERO } else { self.used },
+            in_transit: self.arriving.0,
             wanted: if asks { self.size - self.used } else { Bytes::ZERO },
             borrows: true,
             last_active: self.last_active,
@@ -101,13 +112,15 @@ pub struct World {
 }
 
 impl World {
-    pub fn new(capacity: Bytes, pods: Vec<Pod>) -> Self {
+    /// Borrowers can fill `room`.
+    pub fn new(room: Bytes, pods: Vec<Pod>) -> Self {
+        let capacity = room + HEADROOM;
         let (now, arbiter) = (Duration::from_secs(1000), Some(Arbiter::new(RETURN_WITHIN)));
         Self { now, capacity, strangers: Bytes::ZERO, pods, arbiter, events: Vec::new(), next: None }
     }
 
     pub fn free(&self) -> Bytes {
-        self.capacity - self.strangers - self.pods.iter().map(|pod| pod.used).sum()
+        self.capacity - self.strangers - self.pods.iter().map(|pod| pod.used - pod.arriving.0).sum()
     }
 
     /// What the pods could take now without asking.
