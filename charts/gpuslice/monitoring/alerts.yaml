@@ -36,7 +36,15 @@ groups:
         labels: {severity: info}
         annotations:
           summary: "{{ $labels.namespace }}/{{ $labels.pod }} spends much of its time waiting for GPU memory."
-          description: Its processes keep evicting each other. A larger budget would make it faster.
+          description: Its processes keep moving each other, or it waits to borrow. A larger budget would make it faster.
+      - alert: GpusliceLoansReturnSlowly
+        expr: |
+          sum by (namespace, pod) (increase(gpuslice_pod_return_seconds_total[15m]))
+          / sum by (namespace, pod) (increase(gpuslice_pod_returns_total[15m])) > 5
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} waits over 5 s for GPU memory that it has lent."
+          description: Its borrowers park slowly or are stuck. To stop lending, annotate it with gpuslice.io/lend=false.
 
   - name: gpuslice-cards
     rules:
@@ -54,6 +62,13 @@ groups:
         annotations:
           summary: "Processes with no budget hold {{ $value | humanize1024 }}B of {{ $labels.card }} on {{ $labels.node }}."
           description: The card offers that much less, and its pods may run out. Find them with `nvidia-smi` on the node.
+      - alert: GpusliceBorrowersWait
+        expr: max by (node, card) (avg_over_time(gpuslice_card_waiting_borrowers[15m])) > 0.5
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Borrowers on {{ $labels.card }} of {{ $labels.node }} wait for a turn most of the time."
+          description: Its busy pods do not fit together. Raise their gpuslice.io/memory, so that they are placed apart.
 
   - name: gpuslice-parts
     rules:

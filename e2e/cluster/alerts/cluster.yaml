@@ -30,6 +30,20 @@ tests:
               summary: Processes with no budget hold 2GiB of GPU-1 on a.
               description: The card offers that much less, and its pods may run out. Find them with `nvidia-smi` on the node.
 
+  - name: borrowers that always wait fire, and a short queue does not
+    interval: 1m
+    input_series:
+      - {series: 'gpuslice_card_waiting_borrowers{node="a", card="GPU-1"}', values: 1x30}
+      - {series: 'gpuslice_card_waiting_borrowers{node="a", card="GPU-2"}', values: 0x10 2x2 0x17}
+    alert_rule_test:
+      - alertname: GpusliceBorrowersWait
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: warning, node: a, card: GPU-1}
+            exp_annotations:
+              summary: Borrowers on GPU-1 of a wait for a turn most of the time.
+              description: Its busy pods do not fit together. Raise their gpuslice.io/memory, so that they are placed apart.
+
   - name: a silent plugin fires, and another silent target does not
     interval: 1m
     input_series:

@@ -67,4 +67,22 @@ tests:
           - exp_labels: {severity: info, namespace: "n", pod: tight}
             exp_annotations:
               summary: n/tight spends much of its time waiting for GPU memory.
-              description: Its processes keep evicting each other. A larger budget would make it faster.
+              description: Its processes keep moving each other, or it waits to borrow. A larger budget would make it faster.
+
+  - name: slow returns fire, and quick ones or none do not
+    interval: 1m
+    input_series:
+      - {series: 'gpuslice_pod_returns_total{namespace="n", pod="slow"}', values: 0+1x20}
+      - {series: 'gpuslice_pod_return_seconds_total{namespace="n", pod="slow"}', values: 0+8x20}
+      - {series: 'gpuslice_pod_returns_total{namespace="n", pod="quick"}', values: 0+20x20}
+      - {series: 'gpuslice_pod_return_seconds_total{namespace="n", pod="quick"}', values: 0+10x20}
+      - {series: 'gpuslice_pod_returns_total{namespace="n", pod="none"}', values: 0x20}
+      - {series: 'gpuslice_pod_return_seconds_total{namespace="n", pod="none"}', values: 0x20}
+    alert_rule_test:
+      - alertname: GpusliceLoansReturnSlowly
+        eval_time: 18m
+        exp_alerts:
+          - exp_labels: {severity: warning, namespace: "n", pod: slow}
+            exp_annotations:
+              summary: n/slow waits over 5 s for GPU memory that it has lent.
+              description: Its borrowers park slowly or are stuck. To stop lending, annotate it with gpuslice.io/lend=false.
