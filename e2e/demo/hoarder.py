@@ -7,7 +7,7 @@ import torch
 tensors = [torch.empty(256 << 20, dtype=torch.uint8, device="cuda") for _ in range(10)]
 del tensors
 print(
-    f"1. The hoarder frees its tensors and sleeps on {torch.cuda.memory_reserved() >> 20} MiB of cache.",
+    f"4. The hoarder frees its tensors and sleeps on {torch.cuda.memory_reserved() >> 20} MiB of cache.",
     flush=True,
 )
 sys.stdin.read()

@@ -6,10 +6,10 @@ import sys
 import torch
 
 tensor = torch.empty(2 << 30, dtype=torch.uint8, device="cuda")
-print("\n2. The worker asks for 2048 MiB, and gets it: the hoarder's cache was reclaimed.", flush=True)
+print("5. The worker asks for 2048 MiB, and gets it: the hoarder's cache was reclaimed.", flush=True)
 subprocess.run(["gpuslice", "status"], check=True)
 
-print("\n3. The worker asks for 4096 MiB more.", flush=True)
+print("\n6. The worker asks for 4096 MiB more.", flush=True)
 try:
     torch.empty(4 << 30, dtype=torch.uint8, device="cuda")
 except torch.OutOfMemoryError:

@@ -2,12 +2,24 @@
 
 from __future__ import annotations
 
+import ctypes
+from typing import NamedTuple
+
 from torch import cuda
 from torch.cuda import OutOfMemoryError
 
 __all__ = ["OutOfMemoryError", "Tensor", "cuda", "empty", "uint8"]
 
 uint8 = "uint8"
+
+
+class Byte(NamedTuple):
+    address: int
+
+    def item(self) -> int:
+        byte = ctypes.c_uint8()
+        cuda.check(cuda.driver.cuMemcpyDtoH_v2(ctypes.byref(byte), ctypes.c_uint64(self.address), 1))
+        return byte.value
 
 
 class Tensor:
@@ -19,6 +31,14 @@ class Tensor:
 
     def data_ptr(self) -> int:
         return self._block.address
+
+    def fill_(self, value: int) -> Tensor:
+        address, size = ctypes.c_uint64(self._block.address), ctypes.c_size_t(self._block.size)
+        cuda.check(cuda.driver.cuMemsetD8_v2(address, value, size))
+        return self
+
+    def __getitem__(self, index: int) -> Byte:
+        return Byte(self._block.address + range(self._block.size)[index])
 
     def __del__(self) -> None:
         self._cache.keep(self._block)

@@ -98,6 +98,13 @@ def empty_cache() -> None:
     allocator.release()
 
 
+def mem_get_info() -> tuple[int, int]:
+    free, total = ctypes.c_size_t(), ctypes.c_size_t()
+    current_device()
+    check(driver.cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)))
+    return free.value, total.value
+
+
 def memory_reserved() -> int:
     with allocator.lock:
         return allocator.reserved
