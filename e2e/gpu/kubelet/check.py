@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import json
+import os
 import re
 import sys
 import time
@@ -11,32 +11,22 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import loan
 import node
 import pod
 from host import Host
 from kit.paths import PLUGIN, ROOT
-from kit.ports import metrics
 from kit.waiting import wait_until
+from pod import METRICS_PORT, metric, mib
 from steps import Daemon, Stopped, say
 
-METRICS_PORT = 19478
+import api
+
 REGISTERED = "is registered"
 ERROR = r"[EF]\d{4} |.*level=(error|fatal)"
 # The node has no network.
 EXPECTED = r"no default routes|cni plugin not initialized"
 KUBELET_SOCKET = Path("/var/lib/kubelet/device-plugins/kubelet.sock")
-
-
-def metric(name: str) -> float:
-    return metrics(METRICS_PORT).value(f"gpuslice_{name}") or 0
-
-
-def mib(name: str) -> int:
-    return int(metric(f"{name}_bytes")) >> 20
-
-
-def pod_output() -> str:
-    return "".join(log.read_text(errors="replace") for log in sorted(Path("/var/log/pods").glob("*/*/*.log")))
 
 
 def start(logs: Path, simulated: bool) -> tuple[Host, Daemon, Daemon]:
@@ -52,7 +42,9 @@ def start(logs: Path, simulated: bool) -> tuple[Host, Daemon, Daemon]:
     say(f"PyTorch works on the host, with the driver in {host.driver}")
     host.complete_devices(node.STATE / "dev")
     flags = [f"--driver-dir={host.driver}", f"--device-dir={host.devices}", f"--prefix={ROOT}/dist"]
-    plugin = Daemon(logs, PLUGIN, "node", f"--metrics-port={METRICS_PORT}", *flags)
+    os.environ["KUBECONFIG"] = str(node.STATE / "kubeconfig")
+    api.serve(node.STATE / "kubeconfig")
+    plugin = Daemon(logs, PLUGIN, "node", f"--node-name={api.NODE}", f"--metrics-port={METRICS_PORT}", *flags)
     plugin.reach("the plugin to register", lambda: plugin.said(REGISTERED) == 2, 15)
     kubelet.reach("the kubelet to take both lists", lambda: kubelet.said("Processed device updates") >= 2, 10)
     say(f"the plugin offers {mib('card_capacity')} MiB")
@@ -60,19 +52,10 @@ def start(logs: Path, simulated: bool) -> tuple[Host, Daemon, Daemon]:
 
 
 def fill(host: Host, kubelet: Daemon) -> dict[str, Any]:
-    draft = node.STATE / "pod.json"
-    draft.write_text(json.dumps(pod.manifest(host)))
-    draft.rename(node.MANIFESTS / "pod.json")
-
-    def reported() -> list[str]:
-        if "Traceback" in pod_output():
-            time.sleep(0.5)
-            raise Stopped("the pod's program failed")
-        return re.findall(r"REPORT (.*)\n", pod_output())
-
-    kubelet.reach("the pod's first container", lambda: list(Path("/var/log/pods").glob("*/*/*.log")), 20)
+    pod.start(host, "filler", pod.BUDGET_MIB, pod.FILLER, {})
+    kubelet.reach("the pod's first container", lambda: list(pod.LOGS.glob("*/*/*.log")), 20)
     say("the pod was admitted, and its sidecar runs")
-    report: dict[str, Any] = json.loads(kubelet.reach("the pod's report", reported, 90)[0])
+    report = kubelet.reach("the pod's report", lambda: pod.reports("filler"), 90)[0]
     say(f"the pod reports {report}")
     return report
 
@@ -103,6 +86,7 @@ def check(logs: Path, simulated: bool) -> bool:
     }
     if not simulated:
         facts["PyTorch's matrix product was right"] = report["product"]
+    facts |= loan.facts(host, kubelet, mib("card_capacity") - budget)
     for fact, holds in facts.items():
         say(f"{'ok' if holds else 'FAILED'}: {fact}")
 
@@ -123,11 +107,11 @@ def main(logs: Path, simulated: bool) -> int:
             lines = log.read_text(errors="replace").splitlines()
             errors = [line for line in lines if re.match(ERROR, line) and not re.search(EXPECTED, line)]
             print(f"--- {log.name}", *(line[:450] for line in (errors or lines)[-5:]), sep="\n")
-        print(f"--- the pod\n{pod_output()[-2000:]}")
+        print(f"--- the pod\n{pod.output()[-2000:]}")
         say(f"STOPPED: {reason}")
         return 1
     finally:
-        (logs / "pod.log").write_text(pod_output())
+        (logs / "pod.log").write_text(pod.output())
     say("passed" if passed else "FAILED")
     return 0 if passed else 1
 
