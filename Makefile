@@ -51,7 +51,7 @@ lint: $(TOOLS)
 	$(VENV)/bin/mypy sidecar/python sidecar/shim/src/residency/frameworks.py packaging lint/cycles.py
 	MYPYPATH=e2e/demo/standin $(VENV)/bin/mypy e2e/demo/*.py e2e/demo/standin/torch
 	$(VENV)/bin/mypy e2e/kit/*.py e2e/kit/cluster e2e/benchmarks/*.py e2e/gpu/kubelet e2e/cluster/conftest.py \
-		e2e/cluster/workloads e2e/kit/programs/orders.py
+		e2e/cluster/workloads e2e/kit/programs/orders.py e2e/kit/programs/tenant.py
 	e2e/cluster/lint
 
 dist: dist-pod dist-plugin

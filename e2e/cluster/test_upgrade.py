@@ -1,14 +1,10 @@
 """`helm upgrade` to another build, under running pods."""
 
 import hashlib
-import os
-import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from kit.cluster import images
-from kit.cluster.install import TEST_VALUES
+from kit.cluster.builds import OLD_BUILD, SHIM, altered_copy, installed
 from kit.cluster.machines import kill_container
 from kit.cluster.plugin import Plugin, warnings
 from kit.cluster.process import WORKLOAD, answers, fills_budget, process, unshimmed
@@ -18,34 +14,13 @@ from kit.paths import ROOT
 from kit.sizes import CARD_MIB, CONTEXT_MIB, MIB
 from kit.waiting import wait_for, wait_until
 
-SHIM = "lib/libgpuslice.so"
-
-
-def altered_copy(folder):
-    """This build with a byte after the end of each program, which makes it another that runs the same."""
-    shutil.copytree(ROOT / "dist", folder / "dist", ignore=shutil.ignore_patterns("simulator", "packages"))
-    shutil.copytree(ROOT / "charts", folder / "charts")
-    shutil.copy(ROOT / "Dockerfile", folder)
-    (folder / "e2e/cluster").mkdir(parents=True)
-    shutil.copy(TEST_VALUES, folder / "e2e/cluster")
-    for name in (SHIM, "bin/gpuslice", "bin/gpuslice-plugin"):
-        with (folder / "dist" / name).open("ab") as program:
-            program.write(b"\0")
-    return folder
-
 
 @pytest.fixture
 def old_build(own_cluster, install, tmp_path):
     """Installs the built checkout that GPUSLICE_TEST_OLD_BUILD names, or else a stand-in for one."""
-    checkout = Path(os.environ.get("GPUSLICE_TEST_OLD_BUILD") or altered_copy(tmp_path))
-    images.load_build("old", checkout)
-    try:
-        # An older chart refuses the values that it does not know.
-        old = replace(install, values_file=str(checkout / "e2e/cluster/values.yaml"))
-        old.apply("image.tag=old", chart=str(checkout / "charts/gpuslice"))
+    checkout = Path(OLD_BUILD or altered_copy(tmp_path))
+    with installed(install, checkout):
         yield checkout
-    finally:
-        install.apply()
 
 
 def shim_of(checkout):

@@ -16,6 +16,8 @@ CHART = str(ROOT / "charts/gpuslice")
 TEST_VALUES = str(ROOT / "e2e/cluster/values.yaml")
 SLICES = "gpuslice.io/slices"
 ACCESS = "gpuslice.io/access"
+# With this value, dozens of pods fit on a node of two cores.
+LITTLE_CPU = "sidecar.resources.requests.cpu=10m"
 _ANNOTATED = {
     "apiVersion": "v1",
     "kind": "Pod",

@@ -5,11 +5,14 @@ It takes orders from its arguments, or else from lines of input, and answers eac
     allocate MIB   CUDA's result
     fill           the MiB that it got, in blocks of 16, before CUDA said out of memory
     intact         how many of its blocks still begin with what it wrote there
+    work           0, and from then on a thread keeps the card busy
 """
 
 import ctypes
 import os
 import sys
+import threading
+import time
 
 OUT_OF_MEMORY = 2
 cuda = ctypes.CDLL("libcuda.so.1")
@@ -45,6 +48,17 @@ def intact() -> int:
         check(cuda.cuMemcpyDtoH_v2(found, ctypes.c_uint64(address), ctypes.c_size_t(len(mark))))
         count += found.raw == mark
     return count
+
+
+def work() -> int:
+    def loop() -> None:
+        cuda.cuCtxSetCurrent(context)
+        while True:
+            intact()
+            time.sleep(0.02)
+
+    threading.Thread(target=loop, daemon=True).start()
+    return 0
 
 
 context = ctypes.c_void_p()
