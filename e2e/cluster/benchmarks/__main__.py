@@ -12,7 +12,7 @@ from table import chosen_rows
 
 from benchmarks import ready, registration, rest
 
-ROWS = {"ready": ready.rows, "rest": rest.rows, "registration": registration.rows}
+ROWS = {"ready": ready.rows, "rest": rest.rows, "quiet": rest.quiet_rows, "registration": registration.rows}
 HEADER = (
     "| Measure | Baseline | gpuslice | Cost | A/A control | Target | Verdict |\n|---|---|---|---|---|---|---|"
 )

@@ -5,8 +5,10 @@ from __future__ import annotations
 import re
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
-from kit.cluster.install import Install
+from kit.cluster.builds import OLD_BUILD, installed
+from kit.cluster.install import LITTLE_CPU, Install
 from kit.cluster.kube import Namespace, Object
 from kit.cluster.machines import Daemon, Node, container_id
 from kit.cluster.pods import Pods
@@ -14,7 +16,7 @@ from kit.cluster.verdict import Shape
 from kit.cluster.witnesses import Witnesses
 from table import row
 
-PODS = 12
+PODS, QUIET_PODS = 12, 40
 SETTLE_SECONDS = 15
 SECONDS = 60
 
@@ -54,6 +56,37 @@ def rows(namespace: Namespace, pods: Pods, install: Install, node: Node) -> Iter
     yield _row(f"CPU, {sidecar}", cpu["app"], cpu["sidecar"], ".3f", "% of a core", 0.2)
     yield _row(f"Resident memory, {plugin_beside}", mib["proxy"], mib["plugin"], ".1f", "MiB", 30)
     yield _row(f"CPU, {plugin_beside}", cpu["proxy"], cpu["plugin"], ".3f", "% of a core", None)
+
+
+def quiet_rows(namespace: Namespace, pods: Pods, install: Install, node: Node) -> Iterator[str]:
+    """The plugin's CPU with 40 pods, beside that of an earlier release."""
+    if not OLD_BUILD:
+        yield row("The plugin's CPU with quiet pods is skipped: set GPUSLICE_TEST_OLD_BUILD.")
+        return
+
+    def plugin_cpu() -> float:
+        time.sleep(SETTLE_SECONDS)
+        pid = _pid(node, install.plugin(node.name), "node")
+        before = _cpu(node, pid)
+        time.sleep(SECONDS)
+        return _percent(before, _cpu(node, pid))
+
+    names = [f"quiet-{number}" for number in range(QUIET_PODS)]
+    with Witnesses.listening(pods) as witnesses:
+        resting = [witnesses.pod(name, Shape(768), node.name) for name in names]
+        for pod in resting:
+            del pod["metadata"]["annotations"]["gpuslice.io/reclaim"]
+        install.apply(LITTLE_CPU)
+        namespace.start(*resting)
+        witnesses.await_living("quiet", QUIET_PODS)
+        with installed(install, Path(OLD_BUILD)):
+            old = plugin_cpu()
+        plain = plugin_cpu()
+        namespace.kubectl("annotate", "pod", *names, "gpuslice.io/memory-limit=5Gi")
+        lending = plugin_cpu()
+    for what, ours in [("that do not lend", plain), ("that may lend and borrow", lending)]:
+        measure = f"The plugin's CPU with {QUIET_PODS} quiet pods {what}, beside the old build"
+        yield _row(measure, old, ours, ".3f", "% of a core", round(old, 3))
 
 
 def _row(measure: str, baseline: float, ours: float, form: str, unit: str, target: float | None) -> str:
