@@ -17,9 +17,10 @@ def shell(machine, tmp_path):
     return lambda line: machine.execute("sh", "-c", line, env=variables, cwd=tmp_path)
 
 
-def test_the_workstations_four_trials_finish_in_their_budget(shell, tmp_path):
+@pytest.mark.parametrize("command", examples("guides/workstation.md", "sh"), ids=["budget", "limit"])
+def test_the_workstations_four_trials_finish(shell, tmp_path, command):
     (tmp_path / "sweep.py").write_text(*examples("guides/workstation.md", "python"))
-    done = shell(*examples("guides/workstation.md", "sh"))
+    done = shell(command)
     assert (done.returncode, done.stdout) == (0, "".join(f"trial {n} is done\n" for n in range(4))), done
 
 
