@@ -205,7 +205,8 @@ def test_a_soak_of_kills_stops_edits_and_an_upgrade_harms_no_other_pod(
 def test_a_pod_of_an_earlier_release_keeps_its_budget_and_has_no_more(namespace, pods, install):
     with installed(install, Path(OLD_BUILD)):
         namespace.start(pods.pod("old", memory="8Gi"))
-    annotate(namespace, "old", lend="true", memory_limit="12Gi")
+    with pytest.raises(Refused, match="created under an earlier gpuslice"):
+        annotate(namespace, "old", lend="true")
     namespace.start(pods.pod("new", memory="1Gi", **{"memory-limit": "15Gi"}, **PARKS))
     with process(namespace, "new") as new, process(namespace, "old") as old:
         assert [new("allocate 7000"), new("allocate 1024")] == [0, OUT_OF_MEMORY]
