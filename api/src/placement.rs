@@ -41,10 +41,17 @@ impl Placement {
         if !self.is_choosy() {
             return true;
         }
-        let model = model.to_lowercase();
+        // The extender asks this of every card in the cluster, so it allocates nothing.
+        let halves =
+            || uuid.0.into_iter().flat_map(|byte| [byte >> 4, byte & 15]).map(|half| Some(half.into()));
         let matches = |name: &String| match name.strip_prefix("gpu-") {
-            Some(rest) => format!("GPU-{rest}").parse().ok() == Some(uuid),
-            None => model.contains(name),
+            Some(hex) => {
+                hex.chars().filter(|digit| *digit != '-').map(|digit| digit.to_digit(16)).eq(halves())
+            }
+            None => model
+                .as_bytes()
+                .windows(name.len().max(1))
+                .any(|part| part.eq_ignore_ascii_case(name.as_bytes())),
         };
         !model.is_empty()
             && (self.models.is_empty() || self.models.iter().any(matches))
@@ -87,6 +94,7 @@ mod tests {
             allowed("gpuslice.io/card-models", &CardUuid([2; 16]).to_string()),
             [false, false, true, false]
         );
+        assert_eq!(allowed("gpuslice.io/card-models", "GPU-02020202"), [false; 4]);
         assert_eq!(allowed("gpuslice.io/placement", "Spread"), [true; 4]);
     }
 

@@ -1,4 +1,4 @@
-"""Times the built controller's filter and webhook over loopback, each beside a pod that it leaves alone."""
+"""Times the built controller's filter, scores and webhook over loopback, each beside a pod that it leaves alone."""
 
 from __future__ import annotations
 
@@ -50,7 +50,9 @@ class Call:
 
     def row(self) -> str:
         cuts, answer = statistics.quantiles(self.samples, n=100), json.loads(self.send())
-        if "response" in answer:
+        if isinstance(answer, list):
+            outcome = f"{sum(each['Score'] > 0 for each in answer):,} nodes score"
+        elif "response" in answer:
             outcome = (
                 "patched" if "patch" in answer["response"] else f"allowed: {answer['response']['allowed']}"
             )
@@ -63,7 +65,8 @@ class Call:
 
 
 def filters(port: int, names: list[str]) -> list[Call]:
-    connection = HTTPConnection("127.0.0.1", port)
+    connection, choosy = HTTPConnection("127.0.0.1", port), fleet.admitted("p", 16)
+    choosy["metadata"]["annotations"]["gpuslice.io/card-models"] = "A100,H100"
     return [
         Call(f"Filter, {title}", target, connection, "/filter", encode({"Pod": pod, "NodeNames": names}))
         for title, target, pod in [
@@ -71,9 +74,16 @@ def filters(port: int, names: list[str]) -> list[Call]:
             ("4Gi", 20, fleet.admitted("p", 16)),
             ("17Gi on 4 cards", 20, fleet.admitted("p", 68, cards=4)),
             ("1Gi with a limit of 16Gi", 20, fleet.admitted("p", 4, limit="16Gi")),
+            ("4Gi on other models", 20, choosy),
             ("22Gi", 20, fleet.admitted("p", 88)),
         ]
     ]
+
+
+def scores(port: int, names: list[str]) -> Call:
+    question = {"Pod": fleet.admitted("p", 4, limit="16Gi"), "NodeNames": names}
+    connection = HTTPConnection("127.0.0.1", port)
+    return Call("Scores, 1Gi with a limit of 16Gi", 20, connection, "/prioritize", encode(question))
 
 
 def reviews(port: int, secret: Object) -> list[Call]:
@@ -135,7 +145,11 @@ def measure(api: Fleet, kubeconfig: Path, rounds: int) -> None:
             await_lists(controller, extender)
             listed = time.monotonic() - began
             await_webhook(webhook)
-            calls = filters(extender, api.names) + reviews(webhook, api.secret)
+            calls = [
+                *filters(extender, api.names),
+                scores(extender, api.names),
+                *reviews(webhook, api.secret),
+            ]
             for _ in range(rounds):
                 for call in random.sample(calls, len(calls)):
                     call.time()

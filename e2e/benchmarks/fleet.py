@@ -29,10 +29,11 @@ def pod(name: str, slices: int, cards: int = 1, limit: str = "") -> Object:
     annotations = {"gpuslice.io/memory": f"{slices * SLICE_MIB}Mi", "gpuslice.io/cards": str(cards)}
     annotations |= {"gpuslice.io/memory-limit": limit} if limit else {}
     metadata = {"name": name, "namespace": "team", "uid": str(uuid.uuid5(uuid.NAMESPACE_DNS, name))}
+    owner = {"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "r", "uid": name[-1], "controller": True}
     return {
         "apiVersion": "v1",
         "kind": "Pod",
-        "metadata": metadata | {"annotations": annotations if slices else {}},
+        "metadata": metadata | {"annotations": annotations if slices else {}, "ownerReferences": [owner]},
         "spec": {
             "containers": [container],
             "volumes": [{"name": f"data{n}", "emptyDir": {}} for n in range(4)],

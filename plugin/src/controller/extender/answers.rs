@@ -90,10 +90,7 @@ pub fn shortfall(need: Need, largest: Option<u64>, slice_size: Bytes) -> String 
 /// If the nodes' cards differ in how crowded they are for the pod, only the least crowded score.
 pub fn prioritize<'a>(cluster: &Cluster, pod: &Claim, policy: Policy, names: &[&'a str]) -> Vec<Score<'a>> {
     let preference = Preference::of(&pod.tenant, policy);
-    let rate = |host| {
-        let rooms = cluster.rooms_for(&cluster.node(host)?.rooms, &pod.tenant);
-        Some((rooms.crowd(pod.need, preference)?, rooms.score(pod.need, preference)))
-    };
+    let rate = |host| cluster.rooms_for(&cluster.node(host)?.rooms, &pod.tenant).rate(pod.need, preference);
     let rated: Vec<_> = names.iter().map(|&host| rate(host)).collect();
     let crowds = || rated.iter().flatten().map(|(crowd, _)| *crowd);
     let (least, most) = (crowds().min(), crowds().max());

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use gpuslice_api::{Bytes, CardUuid};
 
-use super::tenant::Tenant;
+use super::tenant::{Tenant, Workload};
 use crate::records::CardOffer;
 
 /// Cards whose pressure differs by less than one part in so many count as equal.
@@ -42,12 +42,17 @@ pub enum Lack {
 #[derive(Clone, Debug)]
 pub struct Card {
     pub uuid: CardUuid,
-    pub model: String,
+    pub model: Arc<str>,
     pub offered: u64,
     pub free: u64,
     pub held: Vec<Share>,
     /// The sum of their limits.
     pub limits: Bytes,
+    /// How many of them are urgent. Scoring reads every card of the cluster, so it must not visit the pods.
+    pub urgent: u64,
+    /// The slices of those that do not lend.
+    unlent: u64,
+    workloads: Vec<Workload>,
     max_limits: Option<Bytes>,
     slice_size: Bytes,
     /// Zero if the node's plugin is of a release that cannot lend.
@@ -65,14 +70,19 @@ pub struct Share {
 }
 
 impl Card {
-    pub fn of(offer: &CardOffer, slice_size: Bytes) -> Self {
+    /// It shares its model's name with a `sibling` that has the same, which spares a filter a read from memory.
+    pub fn of(offer: &CardOffer, slice_size: Bytes, sibling: Option<&Self>) -> Self {
+        let same = sibling.map(|sibling| &sibling.model).filter(|model| ***model == *offer.model);
         Self {
             uuid: offer.uuid,
-            model: offer.model.clone(),
+            model: same.cloned().unwrap_or_else(|| offer.model.as_str().into()),
             offered: offer.slices,
             free: offer.slices,
             held: Vec::new(),
             limits: Bytes::ZERO,
+            urgent: 0,
+            unlent: 0,
+            workloads: Vec::new(),
             max_limits: None,
             slice_size,
             size: slice_size.times(offer.whole),
@@ -90,7 +100,14 @@ impl Card {
         let share = Share { tenant: tenant.clone(), slices: need.slices, limit: self.limit(need) };
         self.free = self.free.saturating_sub(share.slices);
         self.limits += share.limit;
+        self.urgent += u64::from(tenant.is_urgent);
+        self.unlent = self.unlent.saturating_add(if tenant.lends { 0 } else { share.slices });
+        self.workloads.extend(tenant.workload);
         self.held.push(share);
+    }
+
+    pub fn replicas(&self, workload: Workload) -> u64 {
+        self.workloads.iter().filter(|other| **other == workload).count() as u64
     }
 
     pub fn lack(&self, need: Need) -> Option<Lack> {
@@ -124,8 +141,7 @@ impl Card {
         if limits <= offered {
             return 0;
         }
-        let unlent = self.held.iter().filter(|share| !share.tenant.lends).map(|share| share.slices).sum();
-        let taken = self.used.max(self.slice_size.times(unlent)).min(offered);
+        let taken = self.used.max(self.slice_size.times(self.unlent)).min(offered);
         let part = |bytes: Bytes| bytes.get() as f64 / offered.get() as f64;
         (part(limits) * (1.0 + part(taken)) * PRESSURE_STEPS) as u64
     }

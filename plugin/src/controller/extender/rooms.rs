@@ -46,10 +46,8 @@ impl<'a> Preference<'a> {
 
     fn crowd(self, card: &Card, need: Need) -> Crowd {
         let Some(pod) = self.apart else { return Crowd::default() };
-        let others = || card.held.iter().map(|share| &share.tenant);
-        let urgent = others().filter(|other| pod.is_urgent && other.is_urgent);
-        let replicas = others().filter(|other| pod.workload.is_some() && other.workload == pod.workload);
-        [urgent.count() as u64, replicas.count() as u64, card.pressure(need)]
+        let urgent = if pod.is_urgent { card.urgent } else { 0 };
+        [urgent, pod.workload.map_or(0, |workload| card.replicas(workload)), card.pressure(need)]
     }
 }
 
@@ -82,8 +80,10 @@ pub struct Rooms {
 
 impl Rooms {
     pub fn of<'a>(record: &NodeRecord, claims: impl IntoIterator<Item = (&'a String, &'a Claim)>) -> Self {
-        let cards = record.cards.iter().map(|offer| Card::of(offer, record.slice_size));
-        let mut rooms = Self { cards: cards.collect(), unadmitted: Vec::new() };
+        let mut rooms = Self { cards: Vec::with_capacity(record.cards.len()), unadmitted: Vec::new() };
+        for offer in &record.cards {
+            rooms.cards.push(Card::of(offer, record.slice_size, rooms.cards.last()));
+        }
         let mut unplanned = Vec::new();
         for (uid, claim) in claims {
             let given = record.given.get(uid).filter(|cards| !cards.is_empty());
@@ -130,10 +130,11 @@ impl Rooms {
             }
         }
         let suits = |card: &Card| pod.placement.allows(&card.model, card.uuid);
-        if !self.cards.iter().all(suits) {
-            rooms.to_mut().cards.retain(suits);
+        if !pod.placement.is_choosy() || self.cards.iter().all(suits) {
+            return rooms;
         }
-        rooms
+        let cards = rooms.cards.iter().filter(|card| suits(card)).cloned().collect();
+        Cow::Owned(Self { cards, unadmitted: rooms.unadmitted.clone() })
     }
 
     /// The most slices that a pod could have on each of this many cards, if the node has so many.
@@ -156,28 +157,25 @@ impl Rooms {
 
     pub fn choose<'a>(&self, need: Need, preference: impl Into<Preference<'a>>) -> Option<Plan> {
         let mut cards: Vec<CardUuid> =
-            self.chosen(need, preference.into())?.iter().map(|card| card.uuid).collect();
+            self.chosen(need, preference.into())?.iter().map(|(_, card)| card.uuid).collect();
         cards.sort();
         Some(Plan(cards))
     }
 
-    /// How well the chosen cards suit the policy, by the part of them that would be taken.
-    pub fn score<'a>(&self, need: Need, preference: impl Into<Preference<'a>>) -> u64 {
+    /// The crowd on the chosen cards together, and how well they suit the policy, by the part of them that would
+    /// be taken.
+    pub fn rate<'a>(&self, need: Need, preference: impl Into<Preference<'a>>) -> Option<(Crowd, u64)> {
         let preference = preference.into();
-        let Some(chosen) = self.chosen(need, preference) else { return 0 };
-        let free =
-            chosen.iter().map(|card| (card.free - need.slices).saturating_mul(MAX_SCORE) / card.offered);
-        let free = free.sum::<u64>() / need.cards as u64;
-        match preference.policy {
-            Policy::Pack => MAX_SCORE - free,
-            Policy::Spread => free,
+        let (mut sum, mut free) = (Crowd::default(), 0);
+        for (crowd, card) in self.chosen(need, preference)? {
+            sum = std::array::from_fn(|index| sum[index].saturating_add(crowd[index]));
+            free += (card.free - need.slices).saturating_mul(MAX_SCORE) / card.offered;
         }
-    }
-
-    /// That of the chosen cards together.
-    pub fn crowd(&self, need: Need, preference: Preference) -> Option<Crowd> {
-        let crowds = self.chosen(need, preference)?.into_iter().map(|card| preference.crowd(card, need));
-        crowds.reduce(|sum, crowd| std::array::from_fn(|index| sum[index].saturating_add(crowd[index])))
+        let free = free / need.cards as u64;
+        match preference.policy {
+            Policy::Pack => Some((sum, MAX_SCORE - free)),
+            Policy::Spread => Some((sum, free)),
+        }
     }
 
     /// Whether a pod with this plan must wait until another is admitted.
@@ -190,13 +188,15 @@ impl Rooms {
             .any(|other| other.need.total() == need.total() && other.plan.as_ref() != Some(plan))
     }
 
-    fn chosen(&self, need: Need, preference: Preference) -> Option<Vec<&Card>> {
-        let mut fitting: Vec<&Card> = self.cards.iter().filter(|card| card.lack(need).is_none()).collect();
+    fn chosen(&self, need: Need, preference: Preference) -> Option<Vec<(Crowd, &Card)>> {
+        let mut fitting = Vec::with_capacity(self.cards.len());
+        let cards = self.cards.iter().filter(|card| card.lack(need).is_none());
+        fitting.extend(cards.map(|card| (preference.crowd(card, need), card)));
         match preference.policy {
             Policy::Pack => fitting.reverse(),
             Policy::Spread => {}
         }
-        fitting.sort_by_key(|card| preference.crowd(card, need));
+        fitting.sort_by_key(|(crowd, _)| *crowd);
         fitting.truncate(need.cards);
         (fitting.len() == need.cards).then_some(fitting)
     }

@@ -46,7 +46,7 @@ fn what_the_node_gave_overrides_the_plan_and_counts_only_while_its_pod_does() {
 #[test]
 fn a_card_that_offers_less_than_its_pods_hold_has_no_room() {
     let rooms = Rooms::of(&record(&[0, 8]), &claims(&[(20, &[0]), (20, &[1]), (4, &[7])], true));
-    assert_eq!((rooms.largest(1), rooms.score(need(1, 1), Policy::Pack)), (Some(0), 0));
+    assert_eq!((rooms.largest(1), rooms.rate(need(1, 1), Policy::Pack)), (Some(0), None));
 }
 
 #[test]
@@ -71,8 +71,9 @@ fn unadmitted_pods_of_one_slice_count_must_share_one_plan() {
 #[test]
 fn a_fuller_card_scores_higher_under_pack_and_lower_under_spread() {
     let scores = |policy| {
-        [0, 15, 27]
-            .map(|held| Rooms::of(&record(&[30]), &claims(&[(held, &[0])], true)).score(need(3, 1), policy))
+        [0, 15, 27].map(|held| {
+            Rooms::of(&record(&[30]), &claims(&[(held, &[0])], true)).rate(need(3, 1), policy).unwrap().1
+        })
     };
     assert_eq!((scores(Policy::Pack), scores(Policy::Spread)), ([1, 6, 10], [9, 4, 0]));
 }

@@ -9,7 +9,7 @@ use serde::Deserialize;
 
 use super::card::Need;
 use super::rooms::Claim;
-use super::tenant::{PodName, Tenant};
+use super::tenant::{PodName, Tenant, Workload};
 use crate::controller::pod::{Container, Spec};
 use crate::layout::SIDECAR;
 use crate::records::{NodeRecord, Plan, cards_asked, placement, terms};
@@ -64,7 +64,7 @@ impl PodSummary {
         let plan = Plan::of(pod.annotations());
         let placement = placement(pod.annotations());
         let controller = pod.owner_references().iter().find(|owner| owner.controller == Some(true));
-        let workload = controller.map(|owner| owner.uid.clone());
+        let workload = controller.map(|owner| Workload::of(&owner.uid));
         let labels =
             pod.labels().iter().map(|(name, value)| format!("{name}={value}")).collect::<Vec<_>>().join(",");
         let (priority, terminating) = (pod.spec.priority, pod.metadata.deletion_timestamp.is_some());

@@ -1,6 +1,7 @@
 //! Who a pod is, as far as placing it and others depends on that.
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 
 use gpuslice_api::Placement;
 
@@ -11,11 +12,20 @@ pub struct PodName {
     pub uid: String,
 }
 
+/// A pod's ReplicaSet, Job or other controller, as a hash of its UID. A collision only keeps two pods apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Workload(u64);
+
+impl Workload {
+    pub fn of(uid: &str) -> Self {
+        Self(BuildHasherDefault::<DefaultHasher>::new().hash_one(uid))
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Tenant {
     pub id: PodName,
-    /// The UID of its ReplicaSet, Job or other controller.
-    pub workload: Option<String>,
+    pub workload: Option<Workload>,
     pub placement: Placement,
     /// That of its PriorityClass, which decides preemption.
     pub priority: i32,
