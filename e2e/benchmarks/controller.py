@@ -1,4 +1,4 @@
-"""Times the built controller's filter, scores and webhook over loopback, each beside a pod that it leaves alone."""
+"""Times the built controller's extender and webhook over loopback, beside a pod that they leave alone."""
 
 from __future__ import annotations
 
