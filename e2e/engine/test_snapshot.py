@@ -132,3 +132,9 @@ def test_a_cell_that_is_run_twice_shares_its_latest_class_and_name():
 
         shared.append(gpuslice.share(Draft(), name="draft"))
     assert [int(model(torch.ones(1))) for model in (*shared, gpuslice.model("draft"))] == [2, 3, 3]
+
+
+def test_a_function_that_belongs_to_no_module_can_be_shared() -> None:
+    made = eval("lambda x: x + 1", {})
+    assert made.__module__ is None
+    assert gpuslice.share(made)(1) == 2

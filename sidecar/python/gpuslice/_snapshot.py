@@ -66,7 +66,7 @@ def take(model: Any) -> tuple[BinaryIO, str]:
             pickler.dump([])
             settings = _settings.of_packages(pickler.packages)
             uses_torch = any(
-                getattr(thing, "__module__", "").startswith("torch") for thing in pickler.packages
+                str(getattr(thing, "__module__", "")).startswith("torch") for thing in pickler.packages
             )
             if uses_torch or loaded_torch() in pickler.packages:
                 settings += _settings.of_torch()
