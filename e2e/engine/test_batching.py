@@ -184,6 +184,32 @@ def test_sentences_of_varied_length_are_padded_into_one_batch():
     assert type(shared(**sentence(5))) is type(local(**sentence(5)))
 
 
+def packed_counts(name):
+    """In the executor: the counts of packed tokens that a model's batches have had."""
+    from gpuslice._executor.models import loaded
+
+    routes = [route for model in loaded if model.name == name for route in model._routes.values()]
+    return {size.tokens for route in routes for program in route.programs() for size in program.shapes}
+
+
+def pool(self, x, attention_mask):
+    mixed = self.norm(x + self.linear(x.transpose(0, 1)).transpose(0, 1).tanh())
+    flat = torch.addmm(self.linear.bias, mixed.reshape(-1, 8), self.linear.weight).view(x.shape) + 1
+    return flat, flat.sum(1), flat.softmax(1)
+
+
+@pytest.mark.parametrize("count", [1, 3])
+def test_packed_tokens_go_back_to_their_own_calls_also_once_longer_rows_have_come(count):
+    local = Apply(pool, linear=nn.Linear(8, 8), norm=nn.LayerNorm(8))
+    shared = gpuslice.share(local, name=f"packed-{count}")
+    for lengths in [(2, 5, 8, 31), (2, 5, 8, 31, 33, 100)]:
+        calls = [{"x": torch.randn(count, n, 8), "attention_mask": torch.ones(count, n)} for n in lengths]
+        spoilt = {**calls[1], "x": calls[1]["x"] * torch.nan}
+        for results in together(shared, [spoilt, *calls]):
+            assert_close(results[1:], [local(**call) for call in calls])
+        assert any(gpuslice.share(packed_counts)(f"packed-{count}"))
+
+
 def test_a_model_that_ignores_its_mask_is_not_padded():
     local = Apply(
         lambda self, input_ids, attention_mask: self.table(input_ids).mean(1), table=nn.Embedding(100, 4)

@@ -164,7 +164,8 @@ impl Shape {
         }
         if masked && rows > 0 && !template.stacked {
             length = template.free(1, LENGTH);
-            template.width = length.next_multiple_of(if length <= 256 { 32 } else { 128 });
+            // Short rows differ the most, and the executor packs them.
+            template.width = length.next_multiple_of(if (129..=256).contains(&length) { 32 } else { 128 });
         }
         Ok(Self { key: template.encode(structure)?, size, rows, length })
     }
@@ -206,8 +207,10 @@ mod tests {
     #[test]
     fn masked_calls_of_similar_lengths_are_compatible() {
         let of = |length| shape(&[&[1, length], &[1, length]], true);
-        assert_eq!((of(33).key, of(33).length), (of(64).key, 33));
-        assert_ne!(of(32).key, of(33).key);
+        assert_eq!((of(3).key, of(3).length), (of(128).key, 3));
+        assert_eq!(of(129).key, of(160).key);
+        assert_ne!(of(128).key, of(129).key);
+        assert_ne!(of(160).key, of(161).key);
         assert_eq!(shape(&[&[1, 5], &[1, 6]], true).length, 0);
     }
 

@@ -49,8 +49,10 @@ class Driver:
         self.to_card = bind("cuMemcpyHtoDAsync_v2", *copy)
         self.to_host = bind("cuMemcpyDtoHAsync_v2", *copy)
         self.on_card = bind("cuMemcpyDtoDAsync_v2", *copy)
+        self.launch = bind("cuGraphLaunch", c_void_p, c_void_p)
         self.record = bind("cuEventRecord", c_void_p, c_void_p)
         self.query = bind("cuEventQuery", c_void_p)
+        self.query_stream = bind("cuStreamQuery", c_void_p)
         self.wait_for_event = bind("cuEventSynchronize", c_void_p)
         self.make_stream_wait = bind("cuStreamWaitEvent", c_void_p, c_void_p, c_uint)
         self.wait_for_stream = bind("cuStreamSynchronize", c_void_p)
@@ -58,6 +60,12 @@ class Driver:
         self.pin = bind("cuMemHostRegister_v2", c_void_p, c_size_t, c_uint)
         self.unpin = bind("cuMemHostUnregister", c_void_p)
         self._make_event = bind("cuEventCreate", c_void_p, c_uint)
+        self._find_on_card = bind("cuMemHostGetDevicePointer_v2", c_void_p, c_void_p, c_uint)
+
+    def address_on_card(self, pinned: Array) -> int:
+        found = c_void_p()
+        check(self._find_on_card(ctypes.byref(found), address(pinned), 0))
+        return found.value or 0
 
     def event(self) -> int | None:
         event = c_void_p()

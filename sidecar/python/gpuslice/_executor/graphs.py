@@ -6,8 +6,8 @@ import contextlib
 import gc
 import time
 import warnings
-from collections.abc import Collection, Sequence
-from typing import Any, Callable
+from collections.abc import Collection
+from typing import Any
 
 from gpuslice._executor.card import Card, pieces_of
 from gpuslice._executor.jobs import Shape
@@ -26,6 +26,11 @@ class Graph:
         # Only the addresses are kept. The next graph may use that memory, as results leave before it runs.
         self.pieces = pieces
         self.last_used = time.monotonic()
+
+
+def have_handles() -> bool:
+    """Whether native code can launch a graph. An older PyTorch does not give its handle."""
+    return hasattr(import_torch()._C._CUDAGraph, "raw_cuda_graph_exec")
 
 
 class Graphs(dict[Shape, Graph]):
@@ -48,13 +53,12 @@ class Graphs(dict[Shape, Graph]):
                 del self[oldest]
         return len(self) < _MOST
 
-    def capture(self, card: Card, shape: Shape, run: Callable[[list[Any]], Sequence[Any]]) -> None:
+    def capture(self, card: Card, shape: Shape) -> None:
         """Raises whatever keeps the program from being captured."""
         torch = import_torch()
         if self._inputs is None or self._inputs.numel() < shape.inputs.size:
             self._inputs = card.buffer(2 * shape.inputs.size)
         inputs, graph = self._inputs, torch.cuda.CUDAGraph()
-        tensors = card.tensors(inputs, shape.inputs)
         pool = next(iter(self.values())).graph.pool() if self else torch.cuda.graph_pool_handle()
         collects = gc.isenabled()
         # Collecting an old graph would break the capture.
@@ -66,7 +70,7 @@ class Graphs(dict[Shape, Graph]):
                 try:
                     # A wait for the card then raises before the driver sees it, and the capture stays whole.
                     torch.cuda.set_sync_debug_mode("error")
-                    pieces = pieces_of(shape.outputs, run(tensors))
+                    pieces = _replay(card, shape, inputs)
                 finally:
                     torch.cuda.set_sync_debug_mode("default")
                     _end_capture(graph, pool)
@@ -74,6 +78,15 @@ class Graphs(dict[Shape, Graph]):
             if collects:
                 gc.enable()
         self[shape] = Graph(graph, inputs, pieces)
+
+
+def _replay(card: Card, shape: Shape, inputs: Any) -> list[tuple[int, int, int]]:
+    if shape.is_steady:
+        card.window().read(inputs, shape.inputs.size)
+    outputs = shape.replay(card.tensors(inputs, shape.inputs))
+    if shape.is_steady:
+        card.window().write(shape.outputs, outputs)
+    return pieces_of(shape.outputs, outputs)
 
 
 def _end_capture(graph: Any, pool: Any) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from gpuslice import _layout
 from gpuslice._executor.requests import Request
@@ -18,11 +18,31 @@ def _stacked(leaves: Sequence[Leaf], count: int) -> list[Leaf]:
     return [leaf._replace(shape=(count, *leaf.shape)) for leaf in leaves]
 
 
-class Shape:
-    """Every job of one program with this many calls. Each may get a graph of its own."""
+def packed_tokens(program: Program, requests: Sequence[Request]) -> int:
+    """Rounded up, as each count needs a graph. It is 0 if too little of the batch is padding."""
+    if not program.can_pack:
+        return 0
+    real = sum([request.length for request in requests])
+    step = 32 if real <= 128 else 64 if real <= 512 else max(128, 1 << real.bit_length() - 4)
+    tokens = -(-real // step) * step
+    return tokens if 8 * tokens <= 7 * len(requests) * program.width else 0
 
-    def __init__(self, route: Route, program: Program, rows: int, length: int, count: int) -> None:
-        self.route, self.program, self.count = route, program, count
+
+class Size(NamedTuple):
+    calls: int
+    # How many tokens they are packed into, if they are.
+    tokens: int = 0
+    # The calls are in slots, so their graph moves their tensors too.
+    is_steady: bool = False
+
+
+class Shape:
+    """Every job of one program and size. Each may get a graph of its own."""
+
+    def __init__(self, route: Route, program: Program, rows: int, length: int, size: Size) -> None:
+        self.route, self.program = route, program
+        count, self._tokens, self.is_steady = size
+        self.count = count
         leaves = list(route.placement(rows, program.width or length).leaves)
         # A padded program's last input is each call's length.
         self.inputs = Placement(
@@ -32,8 +52,22 @@ class Shape:
         self.outputs = Placement(_stacked(self.results.placement(0, program.width).leaves, count))
         self.cuts = [[axis == LENGTH for axis in leaf.shape] for leaf in self.results.leaves]
         self.runs = 0
-        # How long the card takes for it, in seconds.
+        # How long it takes, in seconds.
         self.expected = 0.0
+
+    @classmethod
+    def of(cls, route: Route, program: Program, rows: int, length: int, size: Size) -> Shape:
+        shape: Shape | None = program.shapes.get(size)
+        if shape is None:
+            shape = program.shapes[size] = cls(route, program, rows, length, size)
+        return shape
+
+    def replay(self, inputs: Sequence[Any]) -> list[Any]:
+        return self.program.replay(inputs, self.count, self._tokens)
+
+    def note_time(self, took: float) -> None:
+        """The end of a job is often seen late and never early, so a shorter time is believed at once."""
+        self.expected = min(took, 0.9 * self.expected + 0.1 * took) if self.expected else took
 
 
 class Job:

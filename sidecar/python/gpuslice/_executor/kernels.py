@@ -13,6 +13,7 @@ from typing import Any, Callable
 from gpuslice._tensors import import_torch
 
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+_HOLDERS = frozenset((list, tuple, dict))
 
 
 class Interception:
@@ -67,19 +68,20 @@ def named_arguments(op: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any
 
 def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
     """An operation's arguments or results, with `function` applied to all that is no container."""
-    if type(value) in (list, tuple):
-        return type(value)([mapped(each, function) for each in value])
-    if type(value) is dict:
+    kind = type(value)
+    if kind is tuple or kind is list:
+        return kind([mapped(each, function) if type(each) in _HOLDERS else function(each) for each in value])
+    if kind is dict:
         return {name: mapped(each, function) for name, each in value.items()}
     return function(value)
 
 
 def items(value: Any) -> list[Any]:
-    if type(value) not in (list, tuple, dict):
+    if type(value) not in _HOLDERS:
         return [value]
     found: list[Any] = []
     for each in value.values() if type(value) is dict else value:
-        if type(each) in (list, tuple, dict):
+        if type(each) in _HOLDERS:
             found += items(each)
         else:
             found.append(each)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from gpuslice._executor import models
 from gpuslice._executor.direct import Direct
 from gpuslice._executor.failures import describe, is_out_of_memory
-from gpuslice._executor.jobs import Job, Shape
+from gpuslice._executor.jobs import Job, Shape, Size, packed_tokens
 from gpuslice._executor.link import Link
 from gpuslice._executor.requests import Request
 from gpuslice._executor.route import Route
@@ -36,7 +36,7 @@ class Planner:
     def serve(self, key: bytes, requests: list[Request]) -> None:
         """Begins or answers every request."""
         model, runner = self._model, self._runner
-        runner.unbegun = len(requests)
+        runner.unbegun, runner.is_leftover = len(requests), False
         with model.lock:
             try:
                 route = model.route(key)
@@ -48,6 +48,8 @@ class Planner:
                 is_exposed = self._direct.another_has_run() or threading.active_count() > Planner.threads
                 if is_exposed and model.has_programs():
                     self._check_all(requests[0].share)
+                if route.width < route.layout.width:
+                    self._widen(route, max([request.length for request in requests]))
             except Exception as error:
                 runner.check_context(error)
                 return self._direct.fail(requests, describe(error, f"preparing {model.name}"))
@@ -76,6 +78,7 @@ class Planner:
                 joined.setdefault(request.length, []).append(request)
             else:
                 self._direct.run_alone(route, request)
+                self._runner.is_leftover = True
             if model.epoch != epoch or (model.unchecked is not None and groups):
                 pending.extend(each for group in (*groups.values(), *joined.values()) for each in group)
                 groups, joined = {}, {}
@@ -90,6 +93,11 @@ class Planner:
     def _check_all(self, share: int) -> None:
         with Turn(self._model):
             self._model.check_all(share, before_dropping=self._runner.land_all)
+
+    def _widen(self, route: Route, length: int) -> None:
+        if dropped := route.widen(length):
+            self._runner.land_all()
+            self._model.graphs.drop(dropped)
 
     def _bring_back(self) -> None:
         with Turn(self._model):
@@ -109,9 +117,8 @@ class Planner:
         if count == 1 and not (route.on_card and model.replays):
             self._direct.run_alone(route, first, may_record=False)
             return None
-        shape = program.shapes.get(count)
-        if shape is None:
-            shape = program.shapes[count] = Shape(route, program, first.rows, first.length, count)
+        size = Size(count, packed_tokens(program, requests))
+        shape = Shape.of(route, program, first.rows, first.length, size)
         try:
             return self._runner.begin(Job(shape, requests))
         except Exception as error:

@@ -40,7 +40,7 @@ class Way(NamedTuple):
 
 class Route:
     def __init__(self, key: bytes, terms: Terms) -> None:
-        self.layout = Layout(key)
+        self.key, self.layout = key, Layout(key)
         leaves, options = self.layout.leaves, terms.options
         header, _, self.structure = self.layout.structure.partition(b"\n")
         # For each leaf, its keyword or position, unless the structure says that.
@@ -75,6 +75,8 @@ class Route:
         self.is_quiet = False
         self._ways: dict[tuple[int, int], list[Way]] = {}
         self.padded: list[Padded] = []
+        # What its rows are padded to. Short rows are padded only as far as the longest that has come.
+        self.width = 0 if self.layout.width <= 128 else self.layout.width
         # How many calls to let pass before it records again, and how many have.
         self._patience = self._passed = 0
         self.forget(only_stale=False)
@@ -110,6 +112,12 @@ class Route:
                 return program
         return None
 
+    def program_for_all(self, rows: int, length: int) -> Program | None:
+        """The one that every call of this shape gets, whatever its data, unless it is padded."""
+        for guards, program, _ in self._ways.get((rows, length), ()):
+            return None if guards is not None or program.width else program
+        return None
+
     def programs(self) -> set[Program]:
         return {way.program for ways in self._ways.values() for way in ways}
 
@@ -132,6 +140,16 @@ class Route:
 
     def add(self, request: Request, way: Way) -> None:
         self._ways.setdefault((request.rows, request.length), []).append(way)
+
+    def widen(self, length: int) -> set[Program]:
+        """Returns the programs that are too narrow from now on."""
+        if length <= self.width:
+            return set()
+        narrow = {program for program in self.programs() if program.width}
+        self.width, self.padded = -(-length // 32) * 32, []
+        for ways in self._ways.values():
+            ways[:] = [way for way in ways if way.program not in narrow]
+        return narrow
 
     def refuse(self, why: str) -> None:
         """The programs that it has stay right, but it gets no more."""

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuslice._executor import models, turns
-from gpuslice._executor.card import Card, Slot, pieces_of
+from gpuslice._executor.card import Buffers, Card, pieces_of
 from gpuslice._executor.failures import Spoiled, describe, is_out_of_memory
 from gpuslice._executor.graphs import BrokenCapture, Graph, mend_after_broken_capture
-from gpuslice._executor.jobs import Job
+from gpuslice._executor.jobs import Job, Shape
 from gpuslice._executor.link import Link
 from gpuslice._executor.served import Served
 from gpuslice._layout import Array
@@ -28,7 +28,7 @@ _SETTLED = 64
 
 class Flight(NamedTuple):
     job: Job
-    slot: Slot
+    buffers: Buffers
     arrays: Sequence[Array]
     began: float
 
@@ -43,6 +43,8 @@ class Runner:
         # Calls of the current batch that have not begun.
         self.unbegun = 0
         self.graphs_in_a_row = 0
+        # Part of the current batch had no program yet, so what is left has a size that may never come again.
+        self.is_leftover = False
 
     @property
     def card(self) -> Card:
@@ -66,59 +68,66 @@ class Runner:
         began, shape = time.monotonic(), job.shape
         if not shape.program.stays_on_card:
             self.land_all()
-            job.deal(self._replay_from_host(job))
+            memory = np.empty(shape.inputs.size, np.uint8)
+            job.gather(memory)
+            job.deal(self.replay_from_host(shape, memory))
+            shape.note_time(time.monotonic() - began)
             self.unbegun -= len(job.requests)
             return self._link.done(
                 job.requests, shape.program.tail, time.monotonic() - began, self.has_room()
             )
-        card, graph = self.card, self._model.graphs.get(shape) or self._capture(job)
+        card, graph = self.card, self._model.graphs.get(shape)
+        if graph is None and not self.is_leftover:
+            graph = self.capture(shape)
         while len(self.flights) > 1:
             self.land()
-        slot = card.next_slot()
+        buffers = card.next_buffers()
         if graph is None:
             self.graphs_in_a_row = 0
             with Turn(self._model):
                 buffer = card.buffer(shape.inputs.size)
-                card.upload(slot, job, buffer.data_ptr(), bool(self.flights))
-                outputs = shape.program.replay(card.tensors(buffer, shape.inputs), shape.count)
+                card.upload(buffers, job, buffer.data_ptr(), bool(self.flights))
+                outputs = shape.replay(card.tensors(buffer, shape.inputs))
             pieces = pieces_of(shape.outputs, outputs)
-            shape.runs += 1
+            shape.runs += not self.is_leftover
         else:
-            self.graphs_in_a_row += 1
-            if self.graphs_in_a_row == _SETTLED:
-                models.empty_cache()
-            card.upload(slot, job, graph.address, bool(self.flights))
+            self.count_graphs(1)
+            card.upload(buffers, job, graph.address, bool(self.flights))
             graph.replay()
             pieces, graph.last_used = graph.pieces, began
-        arrays = card.download(slot, shape.outputs, pieces)
+        arrays = card.download(buffers, shape.outputs, pieces, bool(self.flights))
         if not self.flights:
             self.since = time.monotonic()
-        self.flights.append(Flight(job, slot, arrays, began))
+        self.flights.append(Flight(job, buffers, arrays, began))
         self.unbegun -= len(job.requests)
         self._model.flights += 1
 
-    def _replay_from_host(self, job: Job) -> list[Array]:
-        shape, inputs = job.shape, job.shape.inputs
-        memory = np.empty(inputs.size, np.uint8)
-        job.gather(memory)
+    def count_graphs(self, replayed: int) -> None:
+        self.graphs_in_a_row += replayed
+        if self.graphs_in_a_row - replayed < _SETTLED <= self.graphs_in_a_row:
+            models.empty_cache()
+
+    def replay_from_host(self, shape: Shape, memory: Array) -> list[Array]:
+        """The results of a batch whose inputs have been gathered in `memory`."""
+        inputs, self.graphs_in_a_row = shape.inputs, 0
         with Turn(self._model):
             tensors = map(to_tensor, inputs.views(memory), inputs.leaves)
             placed = [tensor.to(device) for tensor, device in zip(tensors, shape.program.input_devices)]
-            outputs = shape.program.replay(placed, shape.count)
+            outputs = shape.replay(placed)
+            shape.runs += 1
             return list(map(to_array, outputs, shape.outputs.leaves))
 
     def has_landed(self) -> bool:
-        return self.card.has_landed(self.flights[0].slot)
+        return self.card.has_landed(self.flights[0].buffers)
 
     def land(self) -> None:
         """Waits for the oldest flight, and answers its requests."""
-        job, slot, arrays, began = self.flights.popleft()
+        job, buffers, arrays, began = self.flights.popleft()
         try:
-            self.card.await_landing(slot)
+            self.card.await_landing(buffers)
             now, shape = time.monotonic(), job.shape
-            # A landing is often seen late and never early, so a shorter time is believed at once.
-            took, self.since = now - self.since, now
-            shape.expected = min(took, 0.9 * shape.expected + 0.1 * took) if shape.expected else took
+            shape.note_time(now - self.since)
+            self.since = now
             job.deal(arrays)
         except Exception as error:
             self.check_context(error)
@@ -145,9 +154,9 @@ class Runner:
                     raise Spoiled from error
         self.land_all()
 
-    def _capture(self, job: Job) -> Graph | None:
+    def capture(self, shape: Shape) -> Graph | None:
         """Only a program is captured, so a graph depends on nothing that the program does not."""
-        model, shape, route = self._model, job.shape, job.shape.route
+        model, route = self._model, shape.route
         is_due = model.replays and not route.graph_refusal and shape.runs > 0 and shape.inputs.size
         if not is_due or not model.graphs.make_room():
             return None
@@ -156,9 +165,7 @@ class Runner:
             if not turns.card.enter(object(), wait=False):
                 return None
             try:
-                model.graphs.capture(
-                    self.card, shape, lambda inputs: shape.program.replay(inputs, shape.count)
-                )
+                model.graphs.capture(self.card, shape)
                 shape.expected = 0.0
             except Exception as error:
                 self.check_context(error)

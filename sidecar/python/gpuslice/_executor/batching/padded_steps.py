@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Callable, Optional
+from typing import Any, Callable
+
+import numpy as np
 
 from gpuslice._executor import kernels
 from gpuslice._executor.batching.replay import look_up
-from gpuslice._executor.batching.steps import Level, Memory, Recording, Step, Value, name_of
+from gpuslice._executor.batching.steps import Axes, Level, Memory, Recording, Step, Value, name_of
 from gpuslice._executor.failures import Refused
 from gpuslice._executor.kernels import mapped
 from gpuslice._tensors import import_torch
@@ -15,8 +17,6 @@ from gpuslice._tensors import import_torch
 torch = import_torch()
 aten = torch.ops.aten
 
-# For each axis: None, or that its size is `outer * length * inner`, in that order.
-Axes = tuple[Optional[tuple[int, int]], ...]
 ALONG = (1, 1)
 
 
@@ -26,7 +26,9 @@ class Builder:
     ) -> None:
         if length == 1:
             raise Refused("a length of 1 cannot be told from an axis that is broadcast")
-        self.length, self.width, self.span = length, width, 32 if width <= 256 else 128
+        # How many lengths may have this width. `sidecar/engine/src/layout.rs` groups them.
+        self.span = width if width <= 128 else 32 if width <= 256 else 128
+        self.length, self.width = length, width
         self.shortest = width - self.span + 1
         self.steps: list[Step] = []
         self.key: list[Any] = []
@@ -38,6 +40,10 @@ class Builder:
         self._masks: dict[Any, Value] = {}
         self.axes: dict[Value, Axes] = {}
         self._new: dict[Value, Value] = {}
+        # Those of the padded values, apart from the ones whose padding has been set.
+        self.padded_axes: dict[Value, Axes] = {}
+        # Those that are another one, with some of its padding set to a number.
+        self.fillings: set[Value] = set()
         for value in recording.inputs:
             self._define(value, tuple(ALONG if axis == 1 else None for axis in range(len(value.shape))))
         lengths = self._value((), torch.int64, recording.inputs[0].device)
@@ -86,11 +92,9 @@ class Builder:
         return value
 
     def _define(self, old: Value, axes: Axes) -> Value:
-        self.axes[old], self._new[old] = (
-            axes,
-            self._value(self.padded(old.shape, axes), old.dtype, old.device),
-        )
-        return self._new[old]
+        new = self._new[old] = self._value(self.padded(old.shape, axes), old.dtype, old.device)
+        self.axes[old] = self.padded_axes[new] = axes
+        return new
 
     def _add(self, op: Any, args: Any, results: list[Any], kwargs: dict[str, Any]) -> None:
         self.steps.append(Step(op, tuple(args), kwargs, list(results), []))
@@ -118,9 +122,7 @@ class Builder:
             for name, held in given.items()
         }
         args = list(given.values())[: len(step.args)]
-        kwargs = {
-            name: held for name, held in {**given, **replaced}.items() if name not in list(given)[: len(args)]
-        }
+        kwargs = dict(list({**given, **replaced}.items())[len(args) :])
         remaining = iter(axes)
         results = [None if each is None else self._define(each, next(remaining)) for each in step.results]
         self._add(step.op, args, results, kwargs)
@@ -134,7 +136,9 @@ class Builder:
             return self._new[value]
         tensor = self._shared[value]
         if any(axes):
-            return self._table(tensor, axes, 0)
+            made = self._table(tensor, axes, 0)
+            self.padded_axes[made] = axes
+            return made
         level = Level.FIXED if value.memory.level is Level.FIXED else Level.MODEL
         made = self._value(value.shape, value.dtype, value.device, level)
         self.constants[made] = tensor.clone() if value.memory.is_written else tensor
@@ -169,10 +173,13 @@ class Builder:
             self.operand(value, axes),
             tuple(axis if n in along else None for n, axis in enumerate(axes)),
         )
-        return self.fill(padded, self.mask(chosen, value.device), filling) if any(chosen) else padded
+        if any(chosen):
+            padded = self.fill(padded, self.mask(chosen, value.device), filling)
+            self.fillings.add(padded)
+        return padded
 
     def fill(self, padded: Value, mask: Value, filling: Any) -> Value:
-        shape = torch.broadcast_shapes(padded.shape, mask.shape)
+        shape = np.broadcast_shapes(padded.shape, mask.shape)
         return self._emit(
             aten.masked_fill.Scalar, (padded, mask, filling), self._value(shape, padded.dtype, padded.device)
         )

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from gpuslice._executor.batching.packing import Packing
 from gpuslice._executor.batching.padded_steps import Builder
 from gpuslice._executor.batching.padding_rules import follow
 from gpuslice._executor.batching.program import Program
@@ -23,7 +24,7 @@ from gpuslice._tensors import import_torch
 torch = import_torch()
 
 _MOST_PROGRAMS = 6
-_MOST_TABLE_BYTES = 128 << 20
+_MOST_TABLE_BYTES = 256 << 20
 
 
 class Padded:
@@ -38,7 +39,8 @@ class Padded:
         self.tables = [row.new_zeros(builder.span, *row.shape) for row in builder.rows.values()]
         given = {**builder.constants, **dict(zip(builder.rows, self.tables))}
         recording = Recording(builder.inputs, given, builder.steps, builder.outputs)
-        self.program = Program(recording, results.structure, leaves, builder.width)
+        packing = Packing(builder.padded_axes, builder.fillings, builder.inputs[-1], builder.width)
+        self.program = Program(recording, results.structure, leaves, packing)
 
     def matches(self, builder: Builder, results: Flat, leaves: Any) -> bool:
         pairs = zip(self.constants.values(), builder.constants.values())
@@ -51,7 +53,7 @@ class Padded:
 def program_for(route: Route, recording: Recording, length: int, results: Flat) -> Program:
     """The padded program, which from now on is right for this length too."""
     with torch.no_grad(), torch._C.DisableTorchFunction():
-        builder = Builder(recording, length, route.layout.width, follow)
+        builder = Builder(recording, length, route.width, follow)
         leaves = tuple(
             leaf._replace(shape=tuple(LENGTH if axis else size for size, axis in zip(leaf.shape, axes)))
             for leaf, axes in zip(results.leaves, builder.output_axes)

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import enum
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Optional
 
 from gpuslice._executor.kernels import items, mapped
+
+# For each axis of a padded value: None, or that its size is `outer * length * inner`, in that order.
+Axes = tuple[Optional[tuple[int, int]], ...]
 
 
 class Level(enum.IntEnum):
@@ -48,7 +51,8 @@ class Step(NamedTuple):
     written: list[Value]
 
     def inputs(self) -> list[Value]:
-        return [each for each in items((self.args, self.kwargs)) if type(each) is Value]
+        given = items((self.args, self.kwargs) if self.kwargs else self.args)
+        return [each for each in given if type(each) is Value]
 
     def outputs(self) -> list[Value]:
         return [each for each in self.results if type(each) is Value]
