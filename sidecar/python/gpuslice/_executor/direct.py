@@ -5,9 +5,9 @@ from __future__ import annotations
 import importlib
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from gpuslice._executor import models, promised
+from gpuslice._executor import doubts, models, promised
 from gpuslice._executor.eager import Run
 from gpuslice._executor.failures import Refused, describe, is_out_of_memory
 from gpuslice._executor.link import Link
@@ -19,9 +19,6 @@ from gpuslice._executor.watch import Watch
 from gpuslice._parcel import Parcel, read
 from gpuslice._structure import Flat
 from gpuslice._wire import RAISED
-
-if TYPE_CHECKING:
-    pass
 
 
 class Direct:
@@ -104,6 +101,7 @@ class Direct:
         if self._model.is_declared:
             self._seen_runs += 1
             Direct.declared_runs += 1
+            doubts.note_declared_run()
         if observer is not None:
             route.is_quiet = observer.is_quiet
         if run.changed:

@@ -8,7 +8,7 @@ import sys
 import threading
 from typing import Any
 
-from gpuslice._executor import caches, draws, logs, state, surroundings
+from gpuslice._executor import caches, doubts, draws, logs, state, surroundings
 from gpuslice._tensors import loaded_torch, note_torch
 
 _is_ready = False
@@ -49,6 +49,7 @@ def _prepare(torch: Any) -> None:
 
 def prepare() -> None:
     caches.prepare()
+    doubts.prepare()
     draws.prepare()
     logs.prepare_warnings()
     logs.prepare()

@@ -7,7 +7,7 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
-from gpuslice._executor import models
+from gpuslice._executor import doubts, models
 from gpuslice._executor.direct import Direct
 from gpuslice._executor.failures import describe, is_out_of_memory
 from gpuslice._executor.jobs import Job, Shape, Size, packed_tokens
@@ -32,6 +32,8 @@ class Planner:
     def __init__(self, link: Link, model: Served, runner: Runner) -> None:
         self._link, self._model, self._runner = link, model, runner
         self._direct = Direct(link, model, runner)
+        # The count of started threads when it last looked, or None if one of them was running then.
+        self._thread_starts: int | None = None
 
     def serve(self, key: bytes, requests: list[Request]) -> None:
         """Begins or answers every request."""
@@ -44,9 +46,7 @@ class Planner:
                     _ = runner.card
                 if model.is_on_host:
                     self._bring_back()
-                # Another model or a thread may have changed it since its last call.
-                is_exposed = self._direct.another_has_run() or threading.active_count() > Planner.threads
-                if is_exposed and model.has_programs():
+                if self._was_exposed() and model.has_programs():
                     self._check_all(requests[0].share)
                 if route.width < route.layout.width:
                     self._widen(route, max([request.length for request in requests]))
@@ -57,6 +57,17 @@ class Planner:
                 route.has_company = True
             self._plan(route, requests)
             model.last_used = time.monotonic()
+
+    def catch_up(self, share: int) -> None:
+        """Before calls are served in slots: finds the changes that `serve` would find before a replay."""
+        if self._was_exposed() or self._model.unchecked is not None:
+            self._check_all(share)
+
+    def _was_exposed(self) -> bool:
+        """Whether another model, or a thread that may have ended, could have changed it since last time."""
+        before, starts = self._thread_starts, doubts.thread_starts
+        self._thread_starts = None if threading.active_count() > Planner.threads else starts
+        return self._direct.another_has_run() or before is None or before != self._thread_starts
 
     def _plan(self, route: Route, requests: list[Request]) -> None:
         model, pending = self._model, collections.deque(requests)
