@@ -45,7 +45,8 @@ e2e: dist simulator
 lint: $(TOOLS)
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
-	$(VENV)/bin/python lint/cycles.py api/src arbiter/src arbiter/lending/src plugin/src sidecar/src sidecar/compute/src sidecar/engine/src sidecar/ledger/src sidecar/shim/src
+	$(VENV)/bin/python lint/cycles.py api/src arbiter/src arbiter/lending/src plugin/src sidecar/src sidecar/compute/src sidecar/engine/src sidecar/ledger/src sidecar/shim/src \
+		sidecar/steady/src
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy sidecar/python sidecar/shim/src/residency/frameworks.py packaging lint/cycles.py
@@ -68,11 +69,13 @@ dist-pod: compilers $(TOOLS) dist-python
 	dist/bin/gpuslice completions fish >dist/share/fish/vendor_completions.d/gpuslice.fish
 
 # A pod has nothing installed, so the package brings cloudpickle along.
-dist-python: $(TOOLS)
+dist-python: compilers $(TOOLS)
+	$(ZIGBUILD) --profile shim -p gpuslice-steady
 	rm -rf dist/python
 	cd sidecar/python && find gpuslice -name __pycache__ -prune -o -type f -print0 | \
 		xargs -0 -I {} install -D -m 644 {} ../../dist/python/{}
 	"$(BUNDLER)" packaging/bundle.py cloudpickle dist/python/gpuslice/_bundled
+	install $(BUILT)/shim/libsteady.so dist/python/gpuslice/_bundled/
 
 dist-plugin: $(TOOLS)
 	$(ZIGBUILD) $(RELEASE) --bin gpuslice-plugin
