@@ -38,3 +38,5 @@ def test_workers_get_the_pretrained_models_own_answers_from_one_copy(inference):
         namespace.metrics("embed", "gpuslice").value("gpuslice_engine_batch_size_sum", model="minilm") == 60
     )
     assert GRPC_ON_LOOPBACK in namespace.exec("embed", "cat", "/proc/net/tcp")
+    has_library = "import gpuslice._native as native; print(native.library() is not None)"
+    assert namespace.exec("embed", "python3", "-c", has_library).strip() == "True"

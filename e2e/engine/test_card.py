@@ -26,6 +26,8 @@ from torch import nn
 
 pytestmark = pytest.mark.card
 GIB = 1 << 30
+# The graphs of a call that is repeated: one through the sidecar, and then one in a slot.
+OF_ONE_CALL = (1, 2)
 
 
 def held():
@@ -85,7 +87,7 @@ def test_a_model_that_cannot_be_captured_runs_eagerly_and_harms_no_other(name):
     assert gpuslice.share(Apply(lambda self, x: torch.rand_like(x)))(x).shape == x.shape
     other = gpuslice.share(mlp(4), name="other")
     assert_close([other(x) for _ in range(5)][-1], other(x))
-    assert entry("other")["graphs"] == 1
+    assert entry("other")["graphs"] in OF_ONE_CALL
     passing = gpuslice.share(heavy(GIB // 8))
     before = held()
     del passing
@@ -111,7 +113,7 @@ def test_a_method_that_changes_the_model_ends_its_graphs():
     for scale in (2, 3):
         shared.rescale(scale)
         assert [int(shared(torch.ones(1, 1))) for _ in range(6)] == [scale] * 6
-        assert entry("scaled")["graphs"] == 1
+        assert entry("scaled")["graphs"] in OF_ONE_CALL
 
 
 def test_idle_models_move_to_the_host_under_pressure_and_return():
@@ -154,14 +156,14 @@ def test_a_graph_is_dropped_when_the_weights_get_new_storage():
     for value in range(4):
         shared.assign(torch.full((8,), float(value)))
         assert [shared(torch.ones(1, 8)).item() for _ in range(6)] == [8 * value] * 6
-        assert entry("assigned")["graphs"] == 1
+        assert entry("assigned")["graphs"] in OF_ONE_CALL
 
 
 def test_a_graph_gives_way_to_a_hook_and_to_a_mode():
     local, x = nn.Sequential(nn.Linear(8, 8), nn.Dropout(1.0)).eval(), torch.ones(1, 8)
     shared = gpuslice.share(local, name="hooked")
     assert_close([shared(x) for _ in range(6)], [local(x)] * 6)
-    assert entry("hooked")["graphs"] == 1
+    assert entry("hooked")["graphs"] in OF_ONE_CALL
     with shared[0].register_forward_hook(lambda module, inputs, output: output + 1):
         assert_close(shared(x), local(x) + 1)
     assert not shared.train()(x).any()

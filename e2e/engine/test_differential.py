@@ -18,6 +18,8 @@ from tools import entry, together
 
 SEEDS = range(*map(int, os.environ.get("SEEDS", "0:60").split(":")))
 ROUNDS, CALLERS = 5, 12
+# These come last, one after another, so that those which may have a slot get one.
+REPEATS = 16
 
 
 def seeded_call(model, call, seed):
@@ -59,14 +61,15 @@ def workers():
 def test_a_random_model_does_what_the_plain_one_does(seed, workers):
     plain, choose = Random(seed), random.Random(seed)
     shared = gpuslice.share(plain, name=f"random-{seed}")
-    calls = [plain.make_call(choose, number) for number in range(ROUNDS * CALLERS)]
+    calls = [plain.make_call(choose, number) for number in range(ROUNDS * CALLERS + REPEATS)]
     own = pickle.loads(pickle.dumps(calls))
     if plain.has(draw):
         # Threads have one generator between them, so these callers are processes.
         sent = [pickle.dumps((shared, call, number)) for number, call in enumerate(calls)]
         got = list(map(pickle.loads, workers.map(in_a_worker, sent, 1)))
     else:
-        rounds = [together(shared, calls[at : at + CALLERS], 1)[0] for at in range(0, len(calls), CALLERS)]
+        rounds = [together(shared, calls[n * CALLERS : (n + 1) * CALLERS], 1)[0] for n in range(ROUNDS)]
+        rounds.append([seeded_call(shared, call, 0)[0] for call in calls[-REPEATS:]])
         got = [(outcome, call, None) for outcome, call in zip(sum(rounds, []), calls)]
 
     order = list(shared.order) if plain.has(*STATEFUL) else range(len(calls))

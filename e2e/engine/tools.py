@@ -45,7 +45,9 @@ def together(model, calls, rounds=4):
     """Makes the calls at once, so that they can be batched. Returns each round's results or exceptions."""
 
     def begin(call):
-        return model.call_async(**call) if isinstance(call, dict) else model.call_async(call)
+        if isinstance(call, dict):
+            return model.call_async(**call)
+        return model.call_async(*call) if type(call) is tuple else model.call_async(call)
 
     async def all_rounds():
         return [await asyncio.gather(*map(begin, calls), return_exceptions=True) for _ in range(rounds)]

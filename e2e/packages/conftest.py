@@ -98,5 +98,7 @@ def assert_it_works(machine, version):
         assert f"{prefix}/lib/libgpuslice.so" in machine.output(*run, "cat", "/proc/self/maps")
         where = "import gpuslice, os; print(os.path.realpath(gpuslice.__file__))"
         assert machine.output(*run, python, "-B", "-c", where, cwd="/").startswith(f"{prefix}/")
+        # Without this library the engine would still answer, only more slowly.
+        machine.output(*run, python, "-B", "-c", "import gpuslice._native as n; assert n.library()", cwd="/")
 
     return check

@@ -21,6 +21,8 @@ pub const RAISED: u16 = 4;
 pub const NESTED: u16 = 8;
 /// On [`Kind::Call`]: it loads weights, which a model that has lost its state takes as a new start.
 pub const RESTORES: u16 = 16;
+/// On [`Kind::Call`]: the caller would take a slot for more calls like this one.
+pub const WANTS_SLOT: u16 = 32;
 
 /// What a frame says. Only ever append.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,11 +49,14 @@ pub enum Kind {
     Answer,
     /// From the executor: these entries did not run, because another share has changed the model.
     Again,
+    /// To the executor: these entries of the next batch, whose layout is the tail, may have slots. With no entries,
+    /// all slots must close. From the executor to the caller `number`, during its call: the socket of its slot.
+    Slot,
 }
 
-const KINDS: [Kind; 11] = {
+const KINDS: [Kind; 12] = {
     use Kind::*;
-    [Control, Call, Reply, Failed, Batch, Done, Attach, Detach, Ask, Answer, Again]
+    [Control, Call, Reply, Failed, Batch, Done, Attach, Detach, Ask, Answer, Again, Slot]
 };
 
 /// One call.
@@ -177,12 +182,12 @@ mod tests {
 
         #[test]
         fn any_bytes_are_refused_or_encode_to_themselves(
-            kind in 0u8..13,
+            kind in 0u8..14,
             count in prop_oneof![0u32..5, any::<u32>()],
             rest in prop::collection::vec(any::<u8>(), 0..120),
         ) {
             let bytes = [&[VERSION, kind, 7, 7][..], &count.to_le_bytes(), &rest].concat();
-            let whole = kind < 11 && rest.len() as u64 >= 8 + 32 * u64::from(count);
+            let whole = kind < 12 && rest.len() as u64 >= 8 + 32 * u64::from(count);
             prop_assert_eq!(Frame::parse(&bytes).ok().map(|frame| frame.encode()), whole.then_some(bytes.clone()));
         }
     }

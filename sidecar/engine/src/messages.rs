@@ -97,7 +97,24 @@ pub enum Report {
     Spoiled {
         failure: Failure,
         begun: Vec<Caller>,
+        /// Calls in slots, of which the engine knows nothing, may have been on the card too.
+        #[serde(default)]
+        has_slots: bool,
     },
+    /// The calls that were answered in their slots, since the last such report.
+    Steady {
+        tallies: Vec<Tally>,
+    },
+}
+
+/// The batches of one size.
+#[derive(Debug, Deserialize)]
+pub struct Tally {
+    pub size: u64,
+    pub batches: u64,
+    /// In nanoseconds: the sum of their calls' waits, and of their own times.
+    pub waited: u64,
+    pub computed: u64,
 }
 
 /// What the executor knows of a model.

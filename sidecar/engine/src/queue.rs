@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::time::Instant;
 
+use steady::usual_count;
+
 use crate::frame::Entry;
 
 /// No batch of several calls has more bytes of input.
@@ -17,6 +19,8 @@ pub struct Call {
     pub suspect: bool,
     /// It loads weights.
     pub restores: bool,
+    /// Its caller would take a slot for more calls like it.
+    pub wants_slot: bool,
 }
 
 #[derive(Default)]
@@ -70,13 +74,6 @@ impl Queue {
     }
 }
 
-/// Each size of batch needs a CUDA graph of its own, so there are few: four for each doubling from 8 on.
-/// Rounding down wastes no work on padding, and the calls left over lead the next batch.
-fn usual_count(count: usize) -> usize {
-    let step = if count <= 4 { 1 } else { (count.next_power_of_two() / 8).max(2) };
-    count - count % step
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -101,7 +98,8 @@ mod tests {
             let mut queue = Queue::default();
             for (caller, (key, rows, suspect)) in (0..).zip(calls.iter().copied()) {
                 let entry = Entry { caller, rows, ..Entry::default() };
-                queue.push(Call { entry, key: vec![key], arrived: Instant::now(), suspect, restores: false });
+                let (key, arrived) = (vec![key], Instant::now());
+                queue.push(Call { entry, key, arrived, suspect, restores: false, wants_slot: false });
             }
             let mut waiting: Vec<u64> = (0..calls.len() as u64).collect();
             while let batch @ [first, rest @ ..] = &queue.next_batch(8, || true)[..] {

@@ -15,7 +15,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::dispatch::{Dispatcher, Effect};
 use crate::executor::{Executor, Launcher, Link, explain_failed_start};
-use crate::frame::Kind;
+use crate::frame::{Frame, Kind};
 use crate::messages::{Caller, Code, ModelId, json_frame};
 use crate::metrics::Metrics;
 use crate::output::STDERR;
@@ -180,6 +180,10 @@ impl Server {
         match effect {
             Effect::ToCaller(caller, message) => self.tell(caller, |link| socket::send(link, &message, None)),
             Effect::Status(caller, status) => self.tell(caller, |link| send_status(link, &status)),
+            Effect::Slot(caller, file) => {
+                let frame = Frame::new(Kind::Slot, 0, &[]).encode();
+                let _ = self.callers.get(&caller).map(|link| socket::send(link, &frame, Some(&file)));
+            }
             Effect::OpenModel(id) => {
                 let opened =
                     self.executor.as_mut().map(|executor| watch(&self.poll, executor.open(id)?, MODELS + id));

@@ -46,6 +46,8 @@ pub struct ModelStatus {
     pub queued: usize,
     /// Requests that it has answered.
     pub requests: u64,
+    /// Those of them that came in a slot.
+    pub steady: u64,
     /// The batches that it took for them.
     pub batches: u64,
     /// What the executor knows.

@@ -45,13 +45,13 @@ class Owner(Protocol):
     def resolve(self, reference: tuple[Any, ...]) -> Any: ...
 
 
-def _modes() -> tuple[tuple[str, str], ...]:
+def modes() -> tuple[tuple[str, str], ...]:
     """The type of each device's autocast, and inference mode."""
     torch = loaded_torch()
     if torch is None:
         return ()
-    modes = ((INFERENCE, ""),) if torch.is_inference_mode_enabled() else ()
-    return modes + _autocast(torch) if torch._C._is_any_autocast_enabled() else modes
+    found = ((INFERENCE, ""),) if torch.is_inference_mode_enabled() else ()
+    return found + _autocast(torch) if torch._C._is_any_autocast_enabled() else found
 
 
 def _autocast(torch: Any) -> tuple[tuple[str, str], ...]:
@@ -95,7 +95,7 @@ class Call:
             return
         self._sent = Sent(args, kwargs, values, None)
         tail, placement = _prepare(
-            leaves, number, member, tuple(kwargs), _modes(), self._on_card(values, leaves)
+            leaves, number, member, tuple(kwargs), modes(), self._on_card(values, leaves)
         )
         self.parcel = Parcel(tail, placement, list(map(to_array, values, leaves)))
 
@@ -118,7 +118,7 @@ class Call:
             flat = flattener.flatten((args, kwargs, hooks))
         self._sent = Sent(args, kwargs, flattener.originals, flattener)
         self.flags |= RESTORES if member in LOADS and number == 0 and args[1] else 0
-        context = ((), ()) if is_operation else (_modes(), self._on_card(flat.values, flat.leaves))
+        context = ((), ()) if is_operation else (modes(), self._on_card(flat.values, flat.leaves))
         masked = _MASK in kwargs or any(isinstance(value, Mapping) and _MASK in value for value in args)
         header = _header(number, member, None, *context)
         self.parcel = Parcel.of(flat, "the call's tensors", header, masked, whole=is_operation)

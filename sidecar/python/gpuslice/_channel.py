@@ -11,10 +11,12 @@ from typing import Any
 from gpuslice._call import Call
 from gpuslice._connection import Connection, timed_out
 from gpuslice._errors import Timeout
+from gpuslice._hold import Hold
 from gpuslice._layout import read_layout
 from gpuslice._parcel import read
 from gpuslice._segment import Segment, memory_file
-from gpuslice._wire import ANSWER, ASK, CALL, ENTRY, HEAD, SPIN, VERSION
+from gpuslice._slots import Slots
+from gpuslice._wire import ANSWER, ASK, CALL, ENTRY, HEAD, SLOT, SPIN, VERSION, WANTS_SLOT
 
 # The most that are kept between calls, and the most that one event loop uses at once.
 _MOST_IDLE = _MOST_OF_A_LOOP = 128
@@ -40,9 +42,13 @@ class Channel(Connection):
         self.send(head + call.parcel.tail, self.segment.file if self.is_new else None)
         self.is_new = False
 
-    def step(self, call: Call) -> bool:
+    def step(self, call: Call, slots: Slots | None = None) -> bool:
         """Reads a frame. Returns whether it was the reply, after which another call may have the channel."""
-        frame = self.receive()
+        frame, files = self.receive(1 if call.flags & WANTS_SLOT else 0)
+        if frame[1] == SLOT:
+            if files and slots is not None:
+                slots.add(files[0], call)
+            return False
         if frame[1] == ASK:
             start, layout = call.parcel.size, read_layout(frame[HEAD.size :])
             answer = call.answer(read(layout.structure, layout.placement(0, 0), self.segment, start))
@@ -77,12 +83,13 @@ def _take_idle() -> Channel | None:
     return channel
 
 
-def perform(share: int, call: Call, timeout: float | None) -> Any:
-    channel, began = _take_idle() or Channel(timeout), time.monotonic()
+def perform(hold: Hold, call: Call, timeout: float | None, began: float) -> Any:
+    spent = time.monotonic() - began
+    channel, began = _take_idle() or Channel(timeout), time.monotonic() - spent
     try:
-        channel.begin(share, call)
-        channel.wait(timeout, channel.spin)
-        while not channel.step(call):
+        channel.begin(hold.id, call)
+        channel.wait(timeout, channel.spin, spent)
+        while not channel.step(call, hold.slots):
             channel.wait(timeout, spent=time.monotonic() - began)
     except BaseException:
         # Its answer may still come, and must reach no other call.

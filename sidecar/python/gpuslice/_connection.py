@@ -9,6 +9,7 @@ import os
 import select
 import socket
 import time
+from collections.abc import Sequence
 from typing import Any, BinaryIO
 
 from gpuslice import _wire
@@ -81,7 +82,7 @@ class Connection:
     def send(self, frame: bytes, file: BinaryIO | None = None) -> None:
         # An engine that has closed the connection may have said why, which `receive` reads.
         try:  # noqa: SIM105 (this is the hot path)
-            _wire.send(self.socket, frame, file.fileno() if file else None)
+            _wire.send(self.socket, frame, file.fileno()) if file else _wire.send(self.socket, frame)
         except ConnectionError:
             pass
 
@@ -94,26 +95,26 @@ class Connection:
         if not self._poll.poll(None if timeout is None else min(max(timeout - spent, 0) * 1000, 2**31 - 1)):
             raise timed_out(timeout)
 
-    def receive(self) -> bytes:
-        """A frame that has come. A failure is raised."""
+    def receive(self, most_files: int = 0) -> tuple[bytes, Sequence[int]]:
+        """A frame that has come, and its descriptors. A failure is raised."""
         try:
-            frame = self.socket.recv(_wire.MAX_FRAME)
+            frame, files = _wire.receive(self.socket, most_files)
         except ConnectionResetError:
-            frame = self.socket.recv(_wire.MAX_FRAME)
+            frame, files = _wire.receive(self.socket, most_files)
         if not frame:
             raise Unavailable("the sidecar ended during this request")
         if frame[0] != _wire.VERSION:
             raise Error(f"the sidecar speaks version {frame[0]}, and this package version {_wire.VERSION}")
         if frame[1] == _wire.FAILED:
             raise from_failure(json.loads(frame[_wire.HEAD.size :]))
-        return frame
+        return frame, files
 
     def ask(self, timeout: float | None, file: BinaryIO | None = None, **request: Any) -> Any:
         with contextlib.ExitStack() as unanswered:
             unanswered.callback(self.close)
             self.send(_wire.control(**request), file)
             self.wait(timeout)
-            answer = json.loads(self.receive()[_wire.HEAD.size :])
+            answer = json.loads(self.receive()[0][_wire.HEAD.size :])
             unanswered.pop_all()
         return answer
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import time
 import weakref
 from typing import Any, Callable, ClassVar
 
@@ -11,6 +12,7 @@ from gpuslice._call import Call
 from gpuslice._channel import perform, perform_async
 from gpuslice._errors import Error, Gone, UnknownModel
 from gpuslice._hold import Hold
+from gpuslice._slots import outline
 
 # In a reference: an object of the model's, by its number, and what to use if the model no longer has it.
 PART = "part"
@@ -45,21 +47,32 @@ class Handle:
             self._hold = Hold.take(self.key, self.timeout)
         return self._hold
 
-    def renew(self, error: UnknownModel) -> int:
+    def renew(self, error: UnknownModel) -> Hold:
         """A sidecar that has restarted has the declared models again, under other numbers."""
         if not self.hold().is_declared:
             raise error
         self._hold = None
-        return self.hold().id
+        return self.hold()
 
     def call(self, number: int, member: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        hold, timeout, began = self._hold or self.hold(), self.timeout, time.monotonic()
+        key, arrays = (None, []) if kwargs or self.hooks else outline(number, member, args)
+        if (
+            key is not None
+            and (results := hold.slots.answer_plainly(key, arrays, timeout, began)) is not None
+        ):
+            return results
+        spent = time.monotonic() - began
         call = Call(self, number, member, args, kwargs)
+        # The time that its arguments take to pickle does not count.
+        began = time.monotonic() - spent
         try:
-            return perform((self._hold or self.hold()).id, call, self.timeout)
+            is_answered = hold.slots.answer(call, key, timeout, began)
+            return call.result() if is_answered else perform(hold, call, timeout, began)
         except UnknownModel as error:
             if call.has_run():
                 raise
-            return perform(self.renew(error), call, self.timeout)
+            return perform(self.renew(error), call, timeout, time.monotonic())
 
     async def call_async(
         self, number: int, member: str, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -70,7 +83,7 @@ class Handle:
         except UnknownModel as error:
             if call.has_run():
                 raise
-            return await perform_async(self.renew(error), call, self.timeout)
+            return await perform_async(self.renew(error).id, call, self.timeout)
 
     def operate(self, number: int, operation: str, /, *args: Any, **kwargs: Any) -> Any:
         return self.call(number, operation, args, kwargs)

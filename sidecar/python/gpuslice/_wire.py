@@ -6,12 +6,15 @@ import array
 import json
 import socket
 import struct
+from collections.abc import Sequence
 from typing import Any
 
 VERSION = 2
 MAX_FRAME = 96 << 10
-CONTROL, CALL, REPLY, FAILED, BATCH, DONE, ATTACH, DETACH, ASK, ANSWER, AGAIN = range(11)
-ROOM, SPIN, RAISED, NESTED, RESTORES = 1, 2, 4, 8, 16
+CONTROL, CALL, REPLY, FAILED, BATCH, DONE, ATTACH, DETACH, ASK, ANSWER, AGAIN, SLOT = range(12)
+ROOM, SPIN, RAISED, NESTED, RESTORES, WANTS_SLOT = 1, 2, 4, 8, 16, 32
+# The most bytes of a call's inputs in a slot, and of its results.
+MAX_IN_A_SLOT = 64 << 10
 # How long to spin for a frame that is about to come, in seconds.
 SPIN_TIME = 0.0004
 
@@ -25,11 +28,18 @@ def control(**message: Any) -> bytes:
     return HEAD.pack(VERSION, CONTROL, 0, 0, 0) + json.dumps(message).encode()
 
 
-def send(link: socket.socket, frame: bytes, file: int | None = None) -> None:
+def send(link: socket.socket, frame: bytes, *files: int) -> None:
     """A closed link raises an error, and no SIGPIPE."""
-    if file is None:
-        link.send(frame, socket.MSG_NOSIGNAL)
+    if files:
+        rights = socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", files)
+        link.sendmsg([frame], [rights], socket.MSG_NOSIGNAL)
     else:
-        link.sendmsg(
-            [frame], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [file]))], socket.MSG_NOSIGNAL
-        )
+        link.send(frame, socket.MSG_NOSIGNAL)
+
+
+def receive(link: socket.socket, most_files: int) -> tuple[bytes, Sequence[int]]:
+    """A frame, and the descriptors that came with it."""
+    if not most_files:
+        return link.recv(MAX_FRAME), ()
+    frame, rights, _, _ = link.recvmsg(MAX_FRAME, socket.CMSG_SPACE(4 * most_files), socket.MSG_CMSG_CLOEXEC)
+    return frame, array.array("i", rights[0][2]) if rights else ()

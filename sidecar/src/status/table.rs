@@ -86,7 +86,7 @@ fn models(f: &mut fmt::Formatter<'_>, models: &[ModelStatus]) -> fmt::Result {
         "{:<width$}  STATE     ON    BATCHING  GRAPHS  HOLDERS  QUEUED    REQUESTS   BATCHES",
         "MODEL"
     )?;
-    for ModelStatus { name, state, holders, queued, requests, batches, facts } in models {
+    for ModelStatus { name, state, holders, queued, requests, batches, facts, .. } in models {
         let Facts { device, batching, graphs, .. } = facts;
         writeln!(
             f,

@@ -174,6 +174,7 @@ impl Model {
             holders,
             queued: self.queue.len(),
             requests: self.series.ok.get(),
+            steady: self.series.steady.get(),
             batches: self.series.batch_size.get_sample_count(),
             facts,
         }

@@ -114,7 +114,8 @@ impl Dispatcher {
             }
             Report::Unsaved => self.update_changes(id, |changes| changes.is_unsaved = true),
             Report::Saved { numbers } => self.update_changes(id, |changes| changes.save(&numbers, file)),
-            Report::Spoiled { failure, begun } => self.spoiled(id, failure, begun),
+            Report::Spoiled { failure, begun, has_slots } => self.spoiled(id, failure, begun, has_slots),
+            Report::Steady { tallies } => tallies.iter().for_each(|tally| model.series.count_steady(tally)),
         }
     }
 

@@ -18,6 +18,7 @@ pub struct Spoiled {
     model: ModelId,
     failure: Failure,
     begun: Vec<Caller>,
+    has_slots: bool,
 }
 
 impl Dispatcher {
@@ -53,8 +54,11 @@ impl Dispatcher {
         }
     }
 
-    pub(super) fn spoiled(&mut self, model: ModelId, failure: Failure, begun: Vec<Caller>) {
-        self.spoiled.get_or_insert(Spoiled { model, failure, begun: Vec::new() }).begun.extend(begun);
+    pub(super) fn spoiled(&mut self, model: ModelId, failure: Failure, begun: Vec<Caller>, has_slots: bool) {
+        self.spoiled
+            .get_or_insert(Spoiled { model, failure, begun: Vec::new(), has_slots })
+            .begun
+            .extend(begun);
         self.end_executor();
     }
 
@@ -76,7 +80,8 @@ impl Dispatcher {
         // Each goes back to the head of its queue, so the oldest goes last.
         calls.sort_by_key(|(caller, (_, call))| Reverse((call.arrived, *caller)));
         let loads = self.models.values().filter(|model| matches!(model.state, State::Loading { .. })).count();
-        let (several_calls, several_things) = (calls.len() > 1, calls.len() + loads > 1);
+        let count = calls.len() + usize::from(spoiled.as_ref().is_some_and(|spoiled| spoiled.has_slots));
+        let (several_calls, several_things) = (count > 1, count + loads > 1);
         for (caller, (id, call)) in calls {
             match &spoiled {
                 Some(spoiled) if several_calls && !call.suspect && !spoiled.begun.contains(&caller) => {

@@ -7,4 +7,7 @@ model. Each kind of call to it has a `route`, and the `planner` chooses between 
   After it, `state` finds what has changed, and the `journal` saves that.
 - `batching` has recorded such a run and shown that nothing but its tensor operations mattered. The `runner`
   replays those for many calls at once, on the `card` and as `graphs` where it can.
+
+Calls that keep being replayed are `steady`. Their callers get `slots`, which native code serves on the
+same thread.
 """

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import array
 import select
 import socket
 import time
@@ -11,9 +10,7 @@ from typing import Any, BinaryIO
 
 from gpuslice import _wire
 from gpuslice._executor.requests import CallerSegment, Request
-from gpuslice._wire import AGAIN, ASK, ATTACH, DETACH, DONE, ENTRY, FAILED, HEAD, ROOM, VERSION
-
-_FILE_SPACE = socket.CMSG_SPACE(4)
+from gpuslice._wire import AGAIN, ASK, ATTACH, DETACH, DONE, ENTRY, FAILED, HEAD, ROOM, SLOT, VERSION
 
 
 class Closed(BaseException):
@@ -23,12 +20,12 @@ class Closed(BaseException):
 def receive(link: socket.socket) -> tuple[bytes, int | None]:
     """A frame, and the descriptor that came with it."""
     try:
-        frame, files, _, _ = link.recvmsg(_wire.MAX_FRAME, _FILE_SPACE, socket.MSG_CMSG_CLOEXEC)
+        frame, files = _wire.receive(link, 1)
     except ConnectionError:
         frame = b""
     if not frame:
         raise Closed
-    return frame, array.array("i", files[0][2])[0] if files else None
+    return frame, files[0] if files else None
 
 
 class Link:
@@ -40,6 +37,11 @@ class Link:
         self._segments: dict[int, CallerSegment] = {}
         # The sidecar may send a batch.
         self.has_offered_room = True
+        # The sidecar takes no more calls, so no slot may either.
+        self.is_draining = False
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
 
     def close(self) -> None:
         self._socket.close()
@@ -62,13 +64,15 @@ class Link:
             pass
 
     def receive(self) -> tuple[bytes, BinaryIO | None]:
-        """A frame. One that brings or takes a caller's segment has been acted on."""
+        """A frame. One that brings or takes a caller's segment, or ends the slots, has been acted on."""
         frame, descriptor = receive(self._socket)
         file = None if descriptor is None else open(descriptor, "r+b")  # noqa: SIM115
         if frame[1] == ATTACH and file is not None:
             self._segments[HEAD.unpack_from(frame)[4]] = CallerSegment(file)
         elif frame[1] == DETACH and (segment := self._segments.pop(HEAD.unpack_from(frame)[4], None)):
             segment.close()
+        elif frame[1] == SLOT and len(frame) == HEAD.size:
+            self.is_draining = True
         return frame, file
 
     def batch(self, frame: bytes) -> tuple[bytes, list[Request]]:
@@ -103,9 +107,12 @@ class Link:
     def ask(self, request: Request, tail: bytes) -> None:
         self._send(HEAD.pack(VERSION, ASK, 0, 0, request.caller) + tail)
 
-    def _send(self, frame: bytes, file: BinaryIO | None = None) -> None:
+    def give_slot(self, request: Request, link: socket.socket) -> None:
+        self._send(HEAD.pack(VERSION, SLOT, 0, 0, request.caller), link)
+
+    def _send(self, frame: bytes, file: BinaryIO | socket.socket | None = None) -> None:
         try:
-            _wire.send(self._socket, frame, file.fileno() if file else None)
+            _wire.send(self._socket, frame, *([file.fileno()] if file else ()))
         except OSError as error:
             # A closed link shows when it is next read.
             if not isinstance(error, ConnectionError) and self._socket.fileno() >= 0:

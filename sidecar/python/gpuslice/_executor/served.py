@@ -68,6 +68,9 @@ class Served:
             self.graphs.drop(self._routes.pop(next(iter(self._routes))).programs())
         return route
 
+    def known_route(self, key: bytes) -> Route | None:
+        return self._routes.get(key)
+
     def has_programs(self) -> bool:
         return any(route.programs() for route in self._routes.values())
 

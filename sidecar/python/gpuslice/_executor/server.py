@@ -21,8 +21,9 @@ from gpuslice._executor.link import Closed, Link
 from gpuslice._executor.planner import Planner
 from gpuslice._executor.runner import Runner, Turn
 from gpuslice._executor.served import Served
+from gpuslice._executor.steady import Steady
 from gpuslice._tensors import loaded_torch
-from gpuslice._wire import BATCH, CONTROL, HEAD, NESTED, SPIN
+from gpuslice._wire import BATCH, CONTROL, HEAD, NESTED, SLOT, SPIN
 
 # What it takes to get the next batch onto the card: seconds, and seconds for each byte of its inputs.
 _LEAD, _LEAD_A_BYTE = 0.000_25, 1 / 25e9
@@ -63,7 +64,10 @@ def _serve(own: Link) -> None:
     except Spoiled as spoiled:
         doing = "running a model, one of whose kernels failed. It starts again with all of its models"
         own.report(
-            op="spoiled", failure=describe(spoiled.__cause__ or spoiled, doing), begun=list(models.begun)
+            op="spoiled",
+            failure=describe(spoiled.__cause__ or spoiled, doing),
+            begun=list(models.begun),
+            has_slots=Steady.is_used,
         )
         os._exit(1)
     except BaseException:
@@ -135,9 +139,13 @@ class Server:
         self._link, self._model = own, model
         self._runner = Runner(own, model)
         self._planner = Planner(own, model, self._runner)
+        self._steady = Steady(own, model, self._runner, self._planner)
         self._spin = False
+        # About the longest that it has lately taken to queue a batch's graph, in seconds.
+        self._preparing = 0.0
 
     def close(self) -> None:
+        self._steady.close()
         self._runner.close()
 
     def run(self) -> None:
@@ -148,7 +156,16 @@ class Server:
                     self._spin = bool(frame[2] & SPIN)
                     if not frame[2] & NESTED:
                         self._link.has_offered_room = False
-                    self._planner.serve(*self._link.batch(frame))
+                    self._serve_batch(frame)
+                elif frame[1] == SLOT and not self._link.is_draining:
+                    self._steady.offer(*self._link.batch(frame))
+
+    def _serve_batch(self, frame: bytes) -> None:
+        began, runner = time.monotonic(), self._runner
+        flights, graphs = len(runner.flights), runner.graphs_in_a_row
+        self._planner.serve(*self._link.batch(frame))
+        if len(runner.flights) > flights > 0 and runner.graphs_in_a_row > graphs:
+            self._preparing = max(time.monotonic() - began, 0.9 * self._preparing)
 
     def _wait(self) -> bool:
         """Lands flights, and returns whether to read a frame.
@@ -159,20 +176,34 @@ class Server:
         own, runner = self._link, self._runner
         if not runner.flights:
             own.offer_room()
+            if self._steady.is_open:
+                return self._serve_slots()
             if self._spin:
                 own.spin()
             if self._model.has_chores() and not own.wait(_IDLE):
-                with self._model.lock, Turn(self._model):
-                    self._model.do_chores()
+                self._do_chores()
             return True
-        if runner.has_landed():
+        # Batches that overlap without end would leave no moment for the slots.
+        if runner.has_landed() or self._steady.have_calls():
             runner.land()
             return False
         shape, elapsed = runner.flights[0].job.shape, time.monotonic() - runner.since
         left = shape.expected - elapsed
         if not own.has_offered_room and len(runner.flights) == 1:
-            left -= _LEAD + shape.inputs.size * _LEAD_A_BYTE
+            left -= _LEAD + max(shape.inputs.size * _LEAD_A_BYTE, min(self._preparing, shape.expected / 2))
             if left <= 0:
                 own.offer_room()
         is_long_overdue = elapsed > 2 * shape.expected + 10 * _OVERSLEEP
         return own.wait(elapsed / 50 if is_long_overdue else (left - _OVERSLEEP) / 2)
+
+    def _serve_slots(self) -> bool:
+        has_frame, is_idle = self._steady.serve(_IDLE)
+        if not is_idle:
+            return has_frame
+        if self._model.has_chores():
+            self._do_chores()
+        return self._steady.sleep()
+
+    def _do_chores(self) -> None:
+        with self._model.lock, Turn(self._model):
+            self._model.do_chores()
