@@ -17,8 +17,10 @@ from gpuslice._tensors import to_array
 
 # Past either of these, the description too goes in the segment, after the elements.
 _LONGEST_STRUCTURE, _MOST_LEAVES = 16 << 10, 256
+# Descriptions up to these sizes tend to come again, and are kept.
+_SHORT_STRUCTURE, _FEW_LEAVES = 512, 8
 
-_tail_of_one = functools.lru_cache(maxsize=1024)(_layout.encode)
+_short_tail = functools.lru_cache(maxsize=1024)(_layout.encode)
 
 
 def fits_a_frame(flat: Flat) -> bool:
@@ -40,8 +42,8 @@ class Parcel:
         placement = _layout.place(leaves)
         _layout.check_size(0 if whole else placement.size, what)
         arrays = list(map(to_array, flat.values, leaves))
-        if not structure and len(leaves) == 1:
-            return cls(_tail_of_one(leaves, header, masked, whole), placement, arrays)
+        if len(structure) <= _SHORT_STRUCTURE and len(leaves) <= _FEW_LEAVES:
+            return cls(_short_tail(leaves, header + structure, masked, whole), placement, arrays)
         if not fits_a_frame(flat) and not any(leaf.name for leaf in leaves):
             described = pickle.dumps((structure, [tuple(leaf) for leaf in leaves]), 4)
             last = Leaf("pickle", "uint8", 1, (len(described),))
