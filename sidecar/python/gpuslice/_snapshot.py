@@ -14,7 +14,7 @@ import numpy as np
 
 from gpuslice import _archive, _reducers, _scope, _settings
 from gpuslice._errors import InvalidCall
-from gpuslice._ownership import MAIN
+from gpuslice._ownership import MAIN, is_own_class
 from gpuslice._pickling import PROTOCOL, SnapshotPickler, can_pickle
 from gpuslice._reducers import Made
 from gpuslice._tensors import is_module, loaded_torch
@@ -106,6 +106,12 @@ def _log_levels() -> dict[str, int]:
     }
 
 
+def _installed_bases(model: Any) -> list[str]:
+    """The modules of its class and of that one's bases, apart from the user's own."""
+    homes = [cls.__module__ for cls in type(model).__mro__ if not is_own_class(cls)]
+    return [home for home in homes if home in sys.modules]
+
+
 def _origin(model: Any) -> dict[str, Any]:
     """What the executor must know before it can read the rest."""
     return {
@@ -115,5 +121,7 @@ def _origin(model: Any) -> dict[str, Any]:
         "variables": dict(sorted(os.environb.items())),
         "log_levels": _log_levels(),
         "is_module": is_module(model),
+        "imports": ["torch", *_installed_bases(model)] if is_module(model) else [],
+        "wants_card": is_module(model) and bool(loaded_torch().version.cuda),
         "on_card": is_module(model) and any(parameter.is_cuda for parameter in model.parameters()),
     }

@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, NamedTuple
 from gpuslice import _archive, _scope
 from gpuslice._archive import STORAGE, Archive
 from gpuslice._errors import InvalidCall
-from gpuslice._executor import frameworks, logs
+from gpuslice._executor import frameworks, head_start, logs
 from gpuslice._executor.surroundings import Surroundings
 from gpuslice._kinds import is_constant
 from gpuslice._objects import Graph
@@ -118,6 +118,7 @@ def _read(archive: Archive) -> Loaded:
     _forget_edited_modules()
     surroundings = Surroundings(origin["folder"], origin["variables"])
     logs.thread.levels = origin["log_levels"]
+    head_start.take(origin["imports"], origin["wants_card"])
     unpickler = _Unpickler(archive, origin)
     target = unpickler.load()
     while unpickler.load():
