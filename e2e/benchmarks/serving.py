@@ -5,34 +5,74 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
+import math
 import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from kit.run import run_command
 
 PROGRAM = Path(__file__).with_name("programs") / "serve.py"
-MODELS = ["resnet", "encoder", "policy"]
-SETUPS = ["copies", "mps", "graph", "eager", "shared", "nothing"]
+MODELS = ["policy", "trips", "cartpole", "resnet", "encoder"]
+SETUPS = ["shared", "other", "graph", "eager", "cpu", "copies", "mps"]
+# The set-ups of those that are no single model.
+ONLY = {"trips": ["shared", "other"], "cartpole": ["shared", "cpu", "copies", "mps"]}
 
 Figures = dict[tuple[str, str], dict[str, float]]
 
-UNITS = {"rate": "/s", "MiB": " MiB", "microseconds": " µs"}
-# Each is a figure of the engine's over one of a baseline's.
-RATIOS = [
-    ("Requests/s against 40 copies", "shared", "copies", "rate", "at least 6"),
-    ("Against 40 copies under MPS", "shared", "mps", "rate", "at least 2.2"),
-    ("Against a batch-32 graph with no transport", "shared", "graph", "rate", "at least 0.9"),
-    ("Against another build", "shared", "other", "rate", "at least 0.95"),
-    ("Card memory against 40 copies", "shared", "copies", "MiB", "at most 0.05"),
-    ("One worker's latency against its own eager copy", "alone", "eager", "microseconds", "at most 0.5"),
+UNITS = {"rate": "{:,.0f}/s", "MiB": "{:,.0f} MiB", "seconds": "{:.1f} s"}
+UNITS |= dict.fromkeys(["microseconds", "p99"], "{:,.0f} µs")
+WARM_UP = dict.fromkeys(["resnet", "encoder"], "at most 0.5")
+# Each is a figure of the engine's over one of a baseline's, with the target of each model that has one.
+RATIOS: list[tuple[str, str, str, str, dict[str, str]]] = [
+    ("Rate against 40 copies on the CPU", "shared", "cpu", "rate", {}),
+    ("Rate against 40 copies", "shared", "copies", "rate", {"resnet": "at least 6"}),
+    (
+        "Rate against 40 copies under MPS",
+        "shared",
+        "mps",
+        "rate",
+        {"resnet": "at least 2.2", "policy": "at least 1.5"},
+    ),
+    (
+        "Rate against a batch-32 graph",
+        "shared",
+        "graph",
+        "rate",
+        {"resnet": "at least 0.9", "encoder": "at least 0.85"},
+    ),
+    ("Rate against the other build", "shared", "other", "rate", {}),
+    ("Card memory against 40 copies", "shared", "copies", "MiB", {"resnet": "at most 0.05"}),
+    (
+        "One worker's latency against its own copy",
+        "alone",
+        "eager",
+        "microseconds",
+        {"resnet": "at most 0.5"},
+    ),
+    (
+        "Round trip of 1 KiB against the other build",
+        "shared",
+        "other",
+        "microseconds",
+        {"module": "at most 0.5"},
+    ),
+    (
+        "p99 beside ResNet-50, against p99 alone plus one batch",
+        "beside",
+        "apart",
+        "p99",
+        {"policy": "at most 1"},
+    ),
+    ("From share to 0.9 of the rate, against the other build", "shared", "other", "seconds", WARM_UP),
 ]
 
 
-def card_memory() -> float:
+def used_on_card() -> float:
     query = ["nvidia-smi", "--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
     return float(subprocess.check_output(query))
 
@@ -49,68 +89,122 @@ def mps() -> Iterator[str]:
             subprocess.run(["nvidia-cuda-mps-control"], input=b"quit\n", env=environment, timeout=30)
 
 
-def measure(figures: Figures, wrapper: Sequence[object], steps: list[str]) -> None:
-    if not steps:
-        return
-    command = [*map(str, wrapper), sys.executable, str(PROGRAM), *steps]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, bufsize=1
-    ) as child:
-        assert child.stdin and child.stdout
-        for line in child.stdout:
-            model, setup, found = json.loads(line)
-            figures[model, setup] = {**found, "MiB": card_memory()}
-            print(model, setup, figures[model, setup], file=sys.stderr)
-            child.stdin.write("\n")
-    if child.returncode:
-        sys.exit(f"{' '.join(steps)} failed")
+def prepare(children: Sequence[subprocess.Popen[str]]) -> None:
+    """They build their models side by side, then share them side by side, and then wait for their turns."""
+    for child in children:
+        hear(child)
+    for child in children:
+        answer(child)
+    for child in children:
+        hear(child)
 
 
-def print_table(figures: Figures, models: Sequence[str]) -> None:
+def hear(child: subprocess.Popen[str]) -> str:
+    assert child.stdout
+    return child.stdout.readline()
+
+
+def answer(child: subprocess.Popen[str]) -> None:
+    assert child.stdin
+    with contextlib.suppress(BrokenPipeError):
+        os.write(child.stdin.fileno(), b"\n")
+
+
+def await_release(held: float) -> float:
+    """An executor ends a moment after its run. Returns what the card has in use then."""
+    left, before, deadline = used_on_card(), math.inf, time.monotonic() + 10
+    while (left < before or left >= held) and time.monotonic() < deadline:
+        time.sleep(0.2)
+        left, before = used_on_card(), left
+    return left
+
+
+def take_turn(child: subprocess.Popen[str]) -> Figures:
+    """Its card memory is what the card had in use beyond what is left once it has ended."""
+    figures: Figures = {}
+    answer(child)
+    while line := hear(child):
+        model, setup, found = json.loads(line)
+        figures[model, setup] = found | ({"MiB": used_on_card()} if "rate" in found else {})
+        answer(child)
+    child.wait()
+    left = await_release(
+        min(
+            [each.get("MiB", math.inf) for (_, setup), each in figures.items() if setup != "cpu"],
+            default=math.inf,
+        )
+    )
+    for (model, setup), found in figures.items():
+        if "MiB" in found:
+            found["MiB"] -= left
+        said = ", ".join(f"{name} {figure:.6g}" for name, figure in found.items())
+        print(f"{model} {setup}: {said}", file=sys.stderr)
+    return figures
+
+
+def measure(plans: Sequence[tuple[Sequence[str], list[str]]], figures: Figures) -> list[str]:
+    """Returns what failed."""
+    pipe = subprocess.PIPE
+    with contextlib.ExitStack() as stack:
+        commands = [[*wrapper, sys.executable, str(PROGRAM), *steps] for wrapper, steps in plans]
+        children = [
+            stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True))
+            for command in commands
+        ]
+        prepare(children)
+        for child in children:
+            figures |= take_turn(child)
+    return [step for child, (_, steps) in zip(children, plans) if child.returncode for step in steps]
+
+
+def print_table(figures: Figures) -> None:
     rows = [["Model", "Measure", "Baseline", "Engine", "Ratio", "Target"], ["---"] * 6]
-    for model in models:
-        for name, ours, theirs, unit, target in RATIOS:
-            if (model, ours) in figures and (model, theirs) in figures:
-                engine, baseline = figures[model, ours][unit], figures[model, theirs][unit]
-                both = [f"{figure:,.0f}{UNITS[unit]}" for figure in (baseline, engine)]
-                rows.append([model, name, *both, f"{engine / baseline:.3f}", target * (model == "resnet")])
-    for kind, name in [("array", "a function"), ("tensor", "a module on the card")]:
-        if ("nothing", kind) in figures:
-            time = f"{figures['nothing', kind]['microseconds']:.0f} µs"
-            rows.append(["nothing", f"Round trip of 1 KiB through {name}", "", time, "", "at most 100 µs"])
+    for model in dict.fromkeys(model for model, _ in figures):
+        for name, ours, theirs, unit, targets in RATIOS:
+            engine, baseline = (figures.get((model, setup), {}).get(unit) for setup in (ours, theirs))
+            if engine and baseline:
+                both = map(UNITS[unit].format, (baseline, engine))
+                rows.append([model, name, *both, f"{engine / baseline:.3f}", targets.get(model, "")])
     for row in rows:
         print(f"| {' | '.join(row)} |")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="*", choices=MODELS, default=MODELS)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     parser.add_argument("--setups", nargs="+", choices=SETUPS, default=SETUPS)
-    parser.add_argument("--beside", metavar="GPUSLICE", help="another build's program, to measure too")
+    parser.add_argument("--only", nargs="+", metavar="MODEL:SETUP", help="these, and no other pairs")
+    parser.add_argument(
+        "--beside", metavar="GPUSLICE", help="another build's program, for the set-up `other`"
+    )
     chosen = parser.parse_args()
 
-    def steps(*setups: str) -> list[str]:
-        return [f"{model}:{setup}" for model in chosen.models for setup in setups if setup in chosen.setups]
+    def steps(setups: Sequence[str], models: Sequence[str] = MODELS) -> list[str]:
+        return [
+            f"{model}:{setup}"
+            for model in models
+            for setup in setups
+            if model in chosen.models and setup in chosen.setups
+            if (setup in ONLY[model] if model in ONLY else setup != "cpu")
+            if not chosen.only or f"{model}:{setup}" in chosen.only
+        ]
 
+    run = run_command(memory="4Gi")
+    builds = {"shared": run} | ({"other": (chosen.beside, *run[1:])} if chosen.beside else {})
+    # Each model has an engine of its own, so that its memory and its warm-up are its own.
+    plans: list[tuple[Sequence[str], list[str]]] = [
+        (wrapper, steps([setup], models))
+        for models in (MODELS[:3], ["resnet"], ["encoder"])
+        for setup, wrapper in builds.items()
+    ]
+    plans += [([], steps(setups)) for setups in (["graph", "eager"], ["cpu"], ["copies"])]
     figures: Figures = {}
-    run = run_command(memory="16Gi")
-    nothing = ["nothing:array", "nothing:tensor"] if "nothing" in chosen.setups else []
-    # Each model has an engine of its own, so that its memory is its own.
-    shared = [[step] for step in steps("shared")] or [[]]
-    for own in [*shared[:-1], shared[-1] + nothing]:
-        measure(figures, run, own)
-    for step in steps("shared") if chosen.beside else ():
-        other: Figures = {}
-        measure(other, [chosen.beside, *run[1:]], [step])
-        figures.update(
-            {(model, "other"): found for (model, setup), found in other.items() if setup == "shared"}
-        )
-    measure(figures, [], steps("graph", "eager", "copies"))
-    if steps("mps"):
-        with mps() as folder:
-            measure(figures, ["env", f"CUDA_MPS_PIPE_DIRECTORY={folder}"], steps("mps"))
-
-    print_table(figures, chosen.models)
+    with mps() if steps(["mps"]) else contextlib.nullcontext() as folder:
+        plans.append((["env", f"CUDA_MPS_PIPE_DIRECTORY={folder}"], steps(["mps"])))
+        failed = measure([plan for plan in plans if plan[1]], figures)
+    print_table(figures)
+    if failed:
+        sys.exit(f"{' '.join(failed)} failed")
 
 
 if __name__ == "__main__":

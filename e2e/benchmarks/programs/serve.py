@@ -1,30 +1,31 @@
-"""Runs each MODEL:SETUP, from host memory to host memory. This process never touches the card.
+"""Runs each MODEL:SETUP, from host memory to host memory. The workers are forked before any of them."""
 
-Each figure is a line of JSON, after which the memory is held until a line comes back.
-"""
+from __future__ import annotations
 
+import copy
+import functools
 import itertools
 import json
-import multiprocessing
 import os
 import random
 import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import torch
+from crowd import Crowd, Step, tell
 
-WORKERS = int(os.environ.get("WORKERS", 40))
-SECONDS = 4
-# The engine first records the model's calls, and captures a graph for each size of batch and length of row.
-ENGINE_WARM_UP = {"resnet": 8, "encoder": 14, "policy": 3}
-fork = multiprocessing.get_context("fork")
-# A child's standard input is replaced, and it too waits for lines.
-ANSWERS = os.dup(0)
+Inputs = dict[str, torch.Tensor]
+# For `Crowd.steady_rate`, in seconds. The engine records the larger models while it serves them.
+BRIEFLY, PATIENTLY = (0.5, 3.0), (0.8, 20.0)
 
 
-def build(name):
+@functools.cache
+def build(name: str) -> Any:
     if name == "resnet":
         import torchvision
 
@@ -33,11 +34,15 @@ def build(name):
         from transformers import BertConfig, BertModel
 
         return BertModel(BertConfig()).eval()
+    if name == "cartpole":
+        import learn
+
+        return learn.Training()
     layers = [torch.nn.Linear(64, 256), torch.nn.Tanh(), torch.nn.Linear(256, 256), torch.nn.Tanh()]
     return torch.nn.Sequential(*layers, torch.nn.Linear(256, 8)).eval()
 
 
-def request(name, rows=1, length=None):
+def request(name: str, rows: int = 1, length: int = 0) -> Inputs:
     if name == "encoder":
         shape = rows, length or random.randint(16, 128)
         return {
@@ -47,126 +52,176 @@ def request(name, rows=1, length=None):
     return {"": torch.randn(rows, 3, 224, 224) if name == "resnet" else torch.randn(rows, 64)}
 
 
-def requests(name):
-    return itertools.cycle([request(name) for _ in range(200 if name == "encoder" else 4)])
+def caller(name: str, serve: Callable[[Inputs], object]) -> Step:
+    stream = itertools.cycle([request(name) for _ in range(200 if name == "encoder" else 4)])
+    return lambda: serve(next(stream))
 
 
-def call(model, inputs):
-    """Returns a list of tensors."""
+def call(model: Any, inputs: Inputs) -> list[torch.Tensor]:
     return [model(inputs[""])] if "" in inputs else list(model(**inputs).values())
 
 
-def on_own_copy(model):
-    model.cuda()
-    return lambda inputs: [y.cpu() for y in call(model, {key: x.cuda() for key, x in inputs.items()})]
+def on_own_copy(name: str) -> Step:
+    # The weights that were inherited from the parent are not copied on the host.
+    on_card = {id(each): torch.nn.Parameter(each.cuda()) for each in build(name).parameters()}
+    model = copy.deepcopy(build(name), on_card).cuda()
+    return caller(
+        name, lambda inputs: [y.cpu() for y in call(model, {k: x.cuda() for k, x in inputs.items()})]
+    )
 
 
-def tell(name, setup, **figures):
-    print(json.dumps([name, setup, figures]), flush=True)
-    os.read(ANSWERS, 1)
+def on_proxy(name: str, proxy: Any) -> Step:
+    return caller(name, functools.partial(call, proxy))
 
 
-def repeat(serve, stream, seconds):
-    """The time of each call."""
+def repeat(step: Step, seconds: float) -> list[float]:
+    """The time of each step, after twenty that are not counted."""
+    for _ in range(20):
+        step()
     times, now = [], time.perf_counter()
     end = now + seconds
     while now < end:
-        serve(next(stream))
+        step()
         times.append(time.perf_counter() - now)
         now += times[-1]
     return times
 
 
-def latency(name, setup, serve, stream):
-    repeat(serve, stream, 1.5)
-    tell(name, setup, microseconds=statistics.median(repeat(serve, stream, 1)) * 1e6)
+def latency(step: Step, seconds: float = 0.4) -> dict[str, float]:
+    times = sorted(repeat(step, seconds))
+    return {"microseconds": times[len(times) // 2] * 1e6, "p99": times[len(times) * 99 // 100] * 1e6}
 
 
-def throughput(name, setup, make_server):
-    gate, rates = fork.Barrier(WORKERS + 1), fork.SimpleQueue()
-
-    def work(seed):
-        random.seed(seed)
-        torch.manual_seed(seed)
-        serve, stream = make_server(), requests(name)
-        serve(next(stream))
-        gate.wait(120)
-        repeat(serve, stream, ENGINE_WARM_UP[name] if setup == "shared" else 0.5)
-        times = repeat(serve, stream, SECONDS)
-        # The others keep their full load until they have finished too.
-        repeat(serve, stream, 0.2)
-        rates.put(len(times) / sum(times))
-        gate.wait(60)
-
-    workers = [fork.Process(target=work, args=(seed,), daemon=True) for seed in range(WORKERS)]
-    for worker in workers:
-        worker.start()
-    gate.wait(120)
-    tell(name, setup, rate=sum(rates.get() for _ in workers))
-    gate.wait(60)
-    for worker in workers:
-        worker.join()
+def step_of(order: tuple[str, Any]) -> Step:
+    name, proxy = order
+    if name == "context":
+        torch.ones(1, 8, device="cuda").tanh() @ torch.ones(8, 8, device="cuda")
+        return functools.partial(time.sleep, 0.1)
+    if name == "cartpole":
+        return build(name).step_of(proxy)
+    return on_own_copy(name) if proxy is None else on_proxy(name, proxy)
 
 
-def graph(name, model):
+def copies(crowd: Crowd, name: str, setup: str) -> None:
+    crowd.start((name, None))
+    tell(name, setup, rate=crowd.steady_rate(*BRIEFLY))
+    crowd.stop()
+
+
+def graph(name: str) -> None:
     """The encoder's batch has sentences of the mean length."""
     host = {key: x.pin_memory() for key, x in request(name, 32, 72).items()}
-    inputs, model = {key: x.cuda() for key, x in host.items()}, model.cuda()
+    inputs, model = {key: x.cuda() for key, x in host.items()}, copy.deepcopy(build(name)).cuda()
     for _ in range(3):
         call(model, inputs)
     captured = torch.cuda.CUDAGraph()
     with torch.cuda.graph(captured):
         outputs = call(model, inputs)
 
-    def serve(_):
+    def step() -> object:
         for key, x in inputs.items():
             x.copy_(host[key], non_blocking=True)
         captured.replay()
         return [y.cpu() for y in outputs]
 
-    repeat(serve, itertools.count(), 0.5)
-    tell(name, "graph", rate=32 / statistics.mean(repeat(serve, itertools.count(), 2)))
+    tell(name, "graph", rate=32 / statistics.mean(repeat(step, 1)))
 
 
-def in_a_child(function):
-    child = fork.Process(target=function)
-    child.start()
-    child.join()
-    assert child.exitcode == 0
+def counters(name: str) -> list[float]:
+    """The time, the model's calls and batches, and the executor's CPU time."""
+    status = json.loads(
+        subprocess.check_output([f"{os.environ['GPUSLICE_DIR']}/gpuslice", "status", "--json"])
+    )
+    (model,) = [each for each in status["engine"]["models"] if each["name"] == name]
+    (pid,) = [each["pid"] for each in status["processes"] if "gpuslice._executor" in each["command"]]
+    ticks = sum(map(int, Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]))
+    return [time.monotonic(), model["requests"], model["batches"], ticks / os.sysconf("SC_CLK_TCK")]
 
 
-def shared(name, model):
+def profile(name: str) -> dict[str, float]:
+    before = counters(name)
+    time.sleep(0.5)
+    seconds, calls, batches, busy = (now - was for now, was in zip(counters(name), before))
+    return {
+        "calls_a_batch": calls / batches,
+        "batch": seconds / batches * 1e6,
+        "executor_cores": busy / seconds,
+    }
+
+
+@functools.cache
+def share(name: str) -> tuple[Any, float]:
+    """The proxy, and how long it took to get."""
+    began = time.monotonic()
     import gpuslice
 
-    proxy = gpuslice.share(model)
-    throughput(name, "shared", lambda: lambda inputs: call(proxy, inputs))
-    subprocess.run([f"{os.environ['GPUSLICE_DIR']}/gpuslice", "status"], stdout=sys.stderr, check=True)
-    latency(name, "alone", lambda inputs: call(proxy, inputs), requests(name))
+    return gpuslice.share(build(name), name=name), time.monotonic() - began
 
 
-def nothing(kind):
+def shared(crowd: Crowd, name: str, setup: str) -> None:
+    proxy, sharing = share(name)
+    began = time.monotonic() - sharing
+    crowd.start((name, proxy))
+    rate = crowd.steady_rate(*(BRIEFLY if name == "policy" else PATIENTLY))
+    figures = profile(name)
+    tell(name, setup, rate=rate, sharing=sharing, seconds=crowd.reached(0.9 * rate) - began, **figures)
+    if (name, setup) != ("resnet", "shared"):
+        crowd.stop()
+    else:
+        fast = on_proxy("policy", share("policy")[0])
+        tell("policy", "beside", **latency(fast, 1.5))
+        crowd.stop()
+        own = latency(fast)["p99"]
+        tell("policy", "apart", p99=own + figures["batch"], own=own)
+    if setup == "shared":
+        tell(name, "alone", **latency(on_proxy(name, proxy)))
+    if (name, setup) == ("policy", "shared"):
+        before = counters(name)
+        time.sleep(1)
+        seconds, *_, busy = (now - was for now, was in zip(counters(name), before))
+        tell(name, "idle", executor_cores=busy / seconds)
+
+
+def round_trips(setup: str) -> None:
     import gpuslice
 
     x = torch.ones(1, 256)
-    proxy = gpuslice.share(torch.nn.Identity().eval() if kind == "tensor" else lambda x: x)
-    latency("nothing", kind, proxy, itertools.repeat(x if kind == "tensor" else x.numpy()))
+    tell("module", setup, **latency(functools.partial(gpuslice.share(torch.nn.ReLU().eval()), x)))
+    tell("function", setup, **latency(functools.partial(gpuslice.share(lambda x: x), x.numpy())))
 
 
-def run(name, setup, model):
-    if setup == "shared":
-        shared(name, model)
-    elif setup == "graph":
-        in_a_child(lambda: graph(name, model))
-    elif setup == "eager":
-        in_a_child(lambda: latency(name, setup, on_own_copy(model), requests(name)))
-    else:
-        throughput(name, setup, lambda: on_own_copy(model))
+def run(steps: list[list[str]]) -> None:
+    """One crowd serves all of them, since forty contexts take long to make."""
+    is_alone = all(setup in ("graph", "eager") for _, setup in steps)
+    crowd: Any = None if is_alone else Crowd(step_of)
+    first, setup = steps[0]
+    if setup in ("copies", "mps"):
+        crowd.start(("context", None))
+        crowd.await_all()
+        crowd.stop()
+    tell("", "built")
+    if setup in ("shared", "other") and first not in ("trips", "cartpole"):
+        share(first)
+    tell("", "loaded")
+    for name, setup in steps:
+        if name == "cartpole":
+            build(name).train(crowd, setup)
+        elif name == "trips":
+            round_trips(setup)
+        elif setup in ("shared", "other"):
+            shared(crowd, name, setup)
+        elif setup == "graph":
+            graph(name)
+        elif setup == "eager":
+            tell(name, setup, **latency(on_own_copy(name)))
+        else:
+            copies(crowd, name, setup)
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     torch.set_grad_enabled(False)
-    for name, steps in itertools.groupby((step.split(":") for step in sys.argv[1:]), lambda step: step[0]):
-        model = None if name == "nothing" else build(name)
-        for _, setup in steps:
-            nothing(setup) if model is None else run(name, setup, model)
+    chosen = [step.split(":") for step in sys.argv[1:]]
+    for model, _ in chosen:
+        build(model)
+    run(chosen)
