@@ -71,3 +71,17 @@ def test_a_strangers_memory_lowers_what_its_card_offers_while_it_is_held(plugin,
         assert plugin.metrics().value("gpuslice_card_stranger_bytes", card=card) == (2048 + CONTEXT_MIB) * MIB
     plugin.await_offer(*[WHOLE_CARD] * 4)
     plugin.await_allocatable(4 * WHOLE_CARD)
+
+
+def test_a_pod_whose_driver_hides_its_processes_is_not_blamed_for_its_estimate(plugin, namespace, pods):
+    old_driver = pods.container(env=[{"name": "GPU_SIMULATOR_NVML_PIDS", "value": "host"}])
+    namespace.start(
+        pods.pod("estimated", old_driver, memory="2Gi"), pods.pod("far-over", old_driver, memory="2Gi")
+    )
+    with process(namespace, "estimated") as near, process(namespace, "far-over") as far:
+        assert near("fill") > 0 and far("fill") > 0
+        assert near("load 400") == far("load 700") == 0
+        plugin.await_metric("gpuslice_pod_over_budget", 1, pod="far-over")
+        figures = plugin.metrics()
+        assert figures.value("gpuslice_pod_audited_bytes", pod="estimated") > 2048 * MIB
+        assert figures.value("gpuslice_pod_over_budget", pod="estimated") == 0

@@ -11,6 +11,7 @@ from kit.sizes import WHOLE_CARD
 from kit.waiting import wait_until
 
 RIVAL = Path(__file__).with_name("workloads") / "rival.py"
+DRA_DRIVER = RIVAL.with_name("dra_driver.py")
 
 
 @pytest.fixture
@@ -66,3 +67,33 @@ def test_cards_that_cannot_be_shared_or_are_anothers_are_left_out_with_the_reaso
     # A new plugin starts with those cards as they are, and has never seen the rival.
     install.namespace.kubectl("delete", "pod", install.plugin(node.name)["metadata"]["name"])
     plugin.await_offer(0, 0, 0, WHOLE_CARD)
+
+
+def test_an_exclusive_card_and_one_that_a_dra_pod_holds_are_left_out(plugin, install, node, namespace, pods):
+    def create(kind, **spec):
+        head = {"apiVersion": "resource.k8s.io/v1", "kind": kind, "metadata": {"name": "nvidia"}}
+        return namespace.create(head | {"spec": spec})
+
+    node.simctl("set", "0", "exclusive")
+    create("DeviceClass")
+    claim = create(
+        "ResourceClaim", devices={"requests": [{"name": "card", "exactly": {"deviceClassName": "nvidia"}}]}
+    )
+    pool = {"name": node.name, "generation": 1, "resourceSliceCount": 1}
+    pod = pods.pod("claimant", pods.container(resources={"claims": [{"name": "card"}]}))
+    pod["spec"]["resourceClaims"] = [{"name": "card", "resourceClaimName": "nvidia"}]
+    driver = node.command(sys.executable, "-B", DRA_DRIVER, claim["metadata"]["uid"], node.name, "gpu-2")
+    with subprocess.Popen(driver, stdin=subprocess.PIPE):
+        create(
+            "ResourceSlice",
+            driver="gpu.nvidia.com",
+            nodeName=node.name,
+            pool=pool,
+            devices=[{"name": "gpu-2"}],
+        )
+        namespace.start(pod)
+        notes = plugin.await_offer(0, WHOLE_CARD, 0, WHOLE_CARD)
+        namespace.kubectl("delete", "pod/claimant", "deviceclass/nvidia", "resourceslice/nvidia")
+    assert "allows one process" in notes[0] and "ResourceClaim" in notes[2]
+    # A new plugin does not wait for the rival to stay away.
+    install.namespace.kubectl("delete", "pod", install.plugin(node.name)["metadata"]["name"])

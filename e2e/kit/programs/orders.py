@@ -3,6 +3,7 @@
 It takes orders from its arguments, or else from lines of input, and answers each with one number.
 
     allocate MIB   CUDA's result
+    load MIB       the same, for a module whose variables take that much
     fill           the MiB that it got, in blocks of 16, before CUDA said out of memory
     intact         how many of its blocks still begin with what it wrote there
     work           0, and from then on a thread keeps the card busy
@@ -31,6 +32,11 @@ def allocate(mib: int) -> int:
         mark = blocks[address.value] = os.urandom(64)
         check(cuda.cuMemcpyHtoD_v2(address, mark, ctypes.c_size_t(len(mark))))
     return result
+
+
+def load(mib: int) -> int:
+    module = ctypes.c_void_p()
+    return int(cuda.cuModuleLoadData(ctypes.byref(module), f".global .b8 data[{mib << 20}];".encode()))
 
 
 def fill() -> int:

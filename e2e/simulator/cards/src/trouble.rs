@@ -18,16 +18,19 @@ pub enum Condition {
     Mig,
     /// It cannot tell its memory, as one that shares the host's cannot.
     NoMemoryQuery,
+    /// Its compute mode allows one process.
+    Exclusive,
 }
 
 impl Condition {
     /// Each with its name, in the order of their numbers.
-    pub const NAMED: [(&str, Self); 5] = [
+    pub const NAMED: [(&str, Self); 6] = [
         ("healthy", Self::Healthy),
         ("lost", Self::Lost),
         ("reset-required", Self::ResetRequired),
         ("mig", Self::Mig),
         ("no-memory-query", Self::NoMemoryQuery),
+        ("exclusive", Self::Exclusive),
     ];
 }
 

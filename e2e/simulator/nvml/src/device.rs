@@ -126,8 +126,8 @@ entries! {
         Ok(pending.set(mode)?)
     }
     nvmlDeviceGetComputeMode(device: Device, out: Out<u32>) {
-        device.card()?;
-        Ok(out.set(machine()?.settings.compute_mode as u32)?)
+        let is_exclusive = device.card()?.condition() == Condition::Exclusive;
+        Ok(out.set(if is_exclusive { 3 } else { machine()?.settings.compute_mode as u32 })?)
     }
     nvmlDeviceGetFieldValues(device: Device, count: i32, out: Out<Field>) {
         let (value, mut out) = ((device.card()?.condition() == Condition::ResetRequired).into(), out);

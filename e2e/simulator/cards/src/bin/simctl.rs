@@ -9,7 +9,7 @@ use simulator_cards::{Card, Condition, Machine, Settings, locate, parse_mib};
 
 const USAGE: &str = "usage: simctl create FILE [--cards 16Gi,16Gi] [--SETTING VALUE]...
        simctl status [FILE]
-       simctl set CARD healthy|lost|reset-required|mig|no-memory-query
+       simctl set CARD healthy|lost|reset-required|mig|no-memory-query|exclusive
        simctl resize CARD SIZE
        simctl xid CARD NUMBER
        simctl remove-after PID FOLDER";
