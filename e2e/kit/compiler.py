@@ -45,3 +45,8 @@ def build(source: str, *options: object, name: str | None = None) -> Path:
 def cuda_program(source: str, *options: object) -> Path:
     """e2e/gpu/programs/SOURCE.cu, for this machine's card."""
     return compiled("nvcc", CUDA_PROGRAMS / f"{source}.cu", "-O2", "-arch=native", *options)
+
+
+def slowed(function: str, ms: int) -> dict[str, str]:
+    """The variables under which a function of the driver is that much slower."""
+    return {"LD_AUDIT": str(build("slowed", *SHARED, f'-DNAME="{function}"', f"-DMS={ms}"))}

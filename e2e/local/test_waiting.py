@@ -4,6 +4,7 @@ import shutil
 import time
 
 import pytest
+from kit.compiler import slowed
 from kit.hoarding import cached, hoarder, torch_worker
 from kit.paths import DRIVER
 from kit.sizes import BUDGET, CONTEXT, GIB, MIB
@@ -47,6 +48,19 @@ def test_waiters_whose_contexts_fill_the_budget_are_served_in_turn(machine):
         worker.end_call()
     assert [worker.read(address) for worker, address in workers.items()] == [7] * 6
     assert (machine.peak() <= MEMORY, run.counters()["refusals"]) == (True, 0)
+
+
+def test_a_waiter_can_park_itself_while_its_agent_reads_nvml(simulate):
+    run = simulate(checkpoint_ms=5, restore_ms=5).run(memory=3 * CONTEXT + 256 * MIB, swap="false")
+    workers = [run.worker(env=slowed("nvmlDeviceGetComputeRunningProcesses_v3", 60)) for _ in range(3)]
+    for worker in workers:
+        worker.cuMemFreeAsync(worker.cuMemAllocAsync(OUT, MIB, 0), 0)
+    for _ in range(5):
+        for worker in workers:
+            worker.begin(f"call('cuMemFree_v2', call('cuMemAlloc_v2', None, {512 * MIB})[1])[0]")
+        assert [worker.result() for worker in workers] == [0] * 3
+        for worker in workers:
+            worker.cuCtxSynchronize()
 
 
 def test_a_waiter_outlasts_a_stall_of_the_sidecar(machine):

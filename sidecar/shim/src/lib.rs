@@ -49,9 +49,13 @@ extern "C" fn on_load() {
         python_path::extend();
         agent::IS_EXECUTOR.store(std::env::var_os(EXECUTOR_VARIABLE).is_some(), Relaxed);
         // SAFETY: the handler is a plain function of a library that is never unloaded.
-        unsafe { libc::pthread_atfork(None, None, Some(in_forked_child)) };
+        unsafe { libc::pthread_atfork(Some(before_fork), None, Some(in_forked_child)) };
         probe::answer_if_asked();
     });
+}
+
+extern "C" fn before_fork() {
+    os::keeping_errno(|| accounting::get().map(accounting::Accounting::before_fork));
 }
 
 /// A child has none of its parent's threads, memory on the card or seat. It takes its own at `cuInit`.

@@ -24,6 +24,7 @@ const ALLOWANCE: Bytes = Bytes::mib(256);
 const FRESH: Duration = Duration::from_millis(20);
 /// How long a new context waits for the agent to start NVML, which it does meanwhile.
 const NVML_PATIENCE: Duration = Duration::from_millis(250);
+const FORK_PATIENCE: Duration = Duration::from_secs(5);
 
 const UNWANTED: u8 = 0;
 const WANTED: u8 = 1;
@@ -40,8 +41,8 @@ pub struct Pool {
 #[derive(Default)]
 pub struct Meter {
     nvml: AtomicU8,
-    /// Held for a whole reading, so that an old one is never entered after a newer.
-    reading: Mutex<()>,
+    /// Held for a whole reading, so that an old one is never entered after a newer, and no park begins during one.
+    pub reading: Mutex<()>,
     /// Held while a pool is asked or destroyed.
     pub pools: Mutex<Vec<Pool>>,
     /// A graph with allocation nodes has been made.
@@ -105,6 +106,11 @@ impl Accounting {
 
     pub fn await_nvml(&self) {
         os::within(NVML_PATIENCE, || self.meter.nvml.load(Acquire) != WANTED);
+    }
+
+    /// Starting NVML takes glibc's lock on the exit handlers. A child that was forked meanwhile could never exit.
+    pub fn before_fork(&self) {
+        os::within(FORK_PATIENCE, || gate::on_our_thread() || self.meter.nvml.load(Acquire) != WANTED);
     }
 
     /// Brings every card's charge up to date.
@@ -247,6 +253,7 @@ impl Accounting {
 
     /// Where NVML will not say, a launch that grew the stacks shows in the stack limit.
     pub fn read_stack_limits(&self) {
+        let _no_park_begins = lock(&self.meter.reading);
         for card in
             self.cards.iter().filter(|card| !self.meter.is_trusted(card.index) && self.can_ask_the_driver())
         {

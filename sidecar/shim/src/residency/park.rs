@@ -41,7 +41,12 @@ pub fn if_idle(accounting: &Accounting, still_idle: impl Fn() -> bool) -> Outcom
         // A swap makes reservations of its own.
         let _host_room =
             host_room.filter(|_| !backing::is_in_use()).or_else(|| host::reserve(seat, accounting.charged()));
-        accounting.transition(Event::ParkBegan, |_| ());
+        {
+            // A thread of the program may be the one that parks. The agent must not be asking the driver then, as
+            // it would be blocked until the wake, which needs its lock.
+            let _nobody_reads = os::lock(&accounting.meter.reading);
+            accounting.transition(Event::ParkBegan, |_| ());
+        }
         let Err(failure) = checkpoint::lock().and_then(|()| checkpoint::save()) else {
             accounting.transition(Event::ParkEnded(now()), |_| ());
             return Outcome::Done;
