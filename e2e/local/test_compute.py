@@ -5,9 +5,11 @@ import os
 import random
 import signal
 import socket
+from pathlib import Path
 
 import pytest
 from kit import proc
+from kit.compiler import slowed
 from kit.run import servants
 from kit.sizes import GIB, MIB
 from kit.terminal import Terminal
@@ -247,3 +249,27 @@ def train(context=call("cuCtxGetCurrent", None)[1]):
         done[0] += 24000
 threading.Thread(target=train, daemon=True).start()
 """
+
+
+def test_urgent_work_is_still_seen_after_a_capture(machine):
+    pair = Pair(machine)
+    stream = pair.urgent.cuStreamCreate(OUT, 1)
+    pair.urgent.launch("sim_spin", FOREVER_MS)
+    pair.urgent.cuStreamBeginCapture_v2(stream, 2)
+    wait_until(lambda: not pair.is_held(), "the claim to lapse")
+    pair.urgent.cuStreamEndCapture(stream, OUT)
+    wait_until(pair.is_held, "the claim to come back")
+
+
+def test_an_event_of_the_shims_spoils_no_capture_of_another_thread(machine):
+    pair = Pair(machine)
+    worker = pair.low.worker(env=slowed("cuEventRecord", 50))
+    stream, context = worker.cuStreamCreate(OUT, 0), worker.cuCtxGetCurrent(OUT)
+    read = f"call('cuMemcpyDtoH_v2', None, {worker.allocate(MIB)}, 4)"
+    worker.do(f"thread = threading.Thread(target=lambda: (call('cuCtxSetCurrent', {context}), {read}))")
+    threads = Path(f"/proc/{worker.pid}/task")
+    wait_until(lambda: any("watch" in name.read_text() for name in threads.glob("*/comm")), "a place")
+    # The shim times new work, with an event before it and one after. The capture begins during the second.
+    worker.do(f"thread.start(); time.sleep(0.075); call('cuStreamBeginCapture_v2', {stream}, 2)")
+    worker.do("thread.join()")
+    worker.cuStreamEndCapture(stream, OUT)

@@ -153,8 +153,12 @@ impl Turn {
             self.place.set_wants(true, now);
         }
         self.announce();
-        self.is_followed &= !self.compute.is_capturing();
-        Launch { start: self.is_followed.then(|| self.queue.begin(self.forecast)).flatten(), turn: self }
+        let begun = self
+            .is_followed
+            .then(|| self.compute.outside_captures(|| self.queue.begin(self.forecast)))
+            .flatten();
+        self.is_followed = begun.is_some();
+        Launch { start: begun.flatten(), turn: self }
     }
 
     fn announce(&self) {
@@ -167,7 +171,7 @@ impl Drop for Launch {
     fn drop(&mut self) {
         let turn = &self.turn;
         if turn.is_followed {
-            turn.queue.end(turn.forecast, self.start, turn.place.queue);
+            turn.compute.outside_captures(|| turn.queue.end(turn.forecast, self.start, turn.place.queue));
         }
         turn.announce();
     }

@@ -12,6 +12,7 @@ mod watch;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use gpuslice_compute::{Estimate, Place};
 use rustc_hash::FxHashMap;
@@ -23,7 +24,10 @@ use crate::accounting::Accounting;
 use crate::driver::cuda::Stream;
 use crate::driver::table::Function;
 use crate::driver::work::Use;
-use crate::os::{Leaked, lock};
+use crate::os::{Leaked, lock, within};
+
+/// Recording an event blocks only while its stream's queue is full.
+const RECORDING_PATIENCE: Duration = Duration::from_secs(5);
 
 static COMPUTE: Leaked<Compute> = Leaked::new();
 
@@ -38,6 +42,8 @@ struct Compute {
     estimates: Mutex<FxHashMap<u64, Estimate>>,
     /// Held while the watcher asks about streams, none of which may end or begin a capture meanwhile.
     looking: Mutex<()>,
+    /// How many threads are recording an event of ours. A capture waits for them.
+    recording: AtomicU32,
     watcher: watch::Watcher,
 }
 
@@ -76,6 +82,7 @@ impl Compute {
                 queues: Mutex::default(),
                 estimates: Mutex::default(),
                 looking: Mutex::default(),
+                recording: AtomicU32::new(0),
                 watcher: watch::Watcher::default(),
             })
         })
@@ -90,6 +97,14 @@ impl Compute {
     /// Captured work does not run, and an event or a question could spoil the capture.
     fn is_capturing(&self) -> bool {
         !self.accounting.books().captures.is_empty()
+    }
+
+    /// Runs `record` unless a capture is open, and lets none begin meanwhile.
+    fn outside_captures<T>(&self, record: impl FnOnce() -> T) -> Option<T> {
+        self.recording.fetch_add(1, SeqCst);
+        let result = (!self.is_capturing()).then(record);
+        self.recording.fetch_sub(1, SeqCst);
+        result
     }
 
     fn forget(&self, chosen: &dyn Fn(&Queue) -> bool) {
@@ -116,7 +131,15 @@ pub fn forget_streams() {
 
 /// For a capture that is in the books, and about to begin.
 pub fn make_way_for_capture() {
-    COMPUTE.get().inspect(|compute| drop(lock(&compute.looking)));
+    if let Some(compute) = COMPUTE.get() {
+        drop(lock(&compute.looking));
+        within(RECORDING_PATIENCE, || compute.recording.load(SeqCst) == 0);
+    }
+}
+
+/// The watcher could not ask about work from before the capture, which may still be running.
+pub fn after_capture() {
+    COMPUTE.get().inspect(|compute| compute.cards.iter().for_each(|card| compute.announce(card)));
 }
 
 pub fn after_fork() {

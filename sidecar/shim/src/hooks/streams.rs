@@ -50,6 +50,7 @@ pub fn end_capture(call: &Call, stream: Stream) -> Result {
     let result = call.forward();
     if let Some(accounting) = accounting::get().filter(|_| was_capturing && !stream.is_capturing()) {
         accounting.books().end_capture(stream);
+        compute::after_capture();
     }
     result
 }
