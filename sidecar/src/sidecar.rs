@@ -93,8 +93,9 @@ fn serve_the_rest(
         thread::sleep(TICK);
     }
     drain();
-    // The user may have removed it already.
-    let _ = std::fs::remove_dir_all(pod.folder.root());
+    // The user may have removed it already. Another run's sidecar may be putting a file into it.
+    let is_refilled = |error: std::io::Error| error.kind() == std::io::ErrorKind::DirectoryNotEmpty;
+    let _ = (0..10).find(|_| !std::fs::remove_dir_all(pod.folder.root()).is_err_and(is_refilled));
     neighbours::resign();
     neighbours::stir(&pod.grant);
     Ok(())

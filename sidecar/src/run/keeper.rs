@@ -70,7 +70,7 @@ pub fn keep(detach: bool, flags: &[String]) -> Result<ExitCode> {
     loop {
         // With SIGCHLD ignored this still waits, but has no status to give.
         let failed = child.wait().is_ok_and(|status| status.code().is_some_and(|code| code != 0));
-        if !pod.folder.root().exists() {
+        if !pod.folder.grant_file().exists() {
             return Ok(ExitCode::SUCCESS);
         }
         sleep(if failed { RETRY_AFTER } else { RESTART_AFTER });
