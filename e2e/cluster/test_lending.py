@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from kit.cluster.builds import OLD_BUILD, altered_copy, installed
 from kit.cluster.install import LITTLE_CPU
+from kit.cluster.kube import is_ready
 from kit.cluster.machines import container_id, kill_container
 from kit.cluster.plugin import Plugin, warnings
 from kit.cluster.process import fills_budget, process
@@ -141,9 +142,16 @@ def test_a_soak_of_kills_stops_edits_and_an_upgrade_harms_no_other_pod(
     chance, tenants = random.Random(seed), Tenants(namespace, pods, seed)
 
     def any_pod():
-        name = chance.choice(tenants.names)
-        namespace.await_ready(name)
-        return namespace.get("pod", name)
+        """A ready one, as the kubelet waits longer each time before it restarts a sidecar."""
+
+        def ready():
+            return [
+                pod
+                for pod in namespace.items("pods")
+                if is_ready(pod) and pod["metadata"]["name"] in tenants.names
+            ]
+
+        return chance.choice(wait_until(ready, "a ready pod"))
 
     def replace_pod():
         pod = any_pod()
@@ -187,6 +195,10 @@ def test_a_soak_of_kills_stops_edits_and_an_upgrade_harms_no_other_pod(
             time.sleep(chance.uniform(0, 1))
             install.plugin(node.name)
         tenants.await_rounds(1)
+        if full:
+            # The kubelet restarts a new pod's container at once.
+            install.namespace.kubectl("delete", "pod", install.plugin(node.name)["metadata"]["name"])
+            install.await_serving()
 
     with installed(install, altered_copy(tmp_path)):
         for kind, shape in KINDS.items():
