@@ -5,11 +5,11 @@ use std::time::Duration;
 use gpuslice_api::{Allowance, Bytes, Standing};
 
 use crate::claim::Claim;
-use crate::shares::{Share, queue};
+use crate::shares::{HEADROOM, Share, queue};
 
 /// How long an idle borrower's own ladder gets, before its processes are told to leave by themselves.
 const LADDER_TIME: Duration = Duration::from_secs(1);
-/// How long an owner waits for room that nobody admits to holding, while the audit looks for a borrower that does.
+/// How long an owner waits for room that nobody admits to holding. A borrower may be dying, or the audit may find one.
 const SUSPICION: Duration = Duration::from_secs(5);
 
 /// `visible` is what pods could hold together just now, and `pool` what was divided.
@@ -54,16 +54,17 @@ fn honour_budgets(amounts: &mut [Bytes], claims: &mut [Claim], now: Duration) {
         claims.iter().zip(&*amounts).all(|(claim, amount)| !could_borrow(claim) && claim.used <= *amount);
     for (claim, amount) in claims.iter_mut().zip(amounts) {
         let since = (*amount < claim.own()).then(|| claim.history.short_since.unwrap_or(now));
-        if is_clear && since.is_some_and(|since| is_plain || now >= since + SUSPICION) {
+        let cleared = since.filter(|_| is_clear).map(|_| claim.history.cleared.unwrap_or(now));
+        if cleared.is_some_and(|cleared| is_plain || now >= cleared + SUSPICION) {
             *amount = claim.own();
         }
-        claim.history.short_since = since;
+        (claim.history.short_since, claim.history.cleared) = (since, cleared);
     }
 }
 
 /// Memory that no pod is promised needs no lease. It too changes hands in two rounds.
 fn firm_parts(amounts: &[Bytes], claims: &[Claim], pool: Bytes) -> Vec<Bytes> {
-    let spare = pool - claims.iter().map(|claim| claim.memory).sum();
+    let spare = pool - HEADROOM - claims.iter().map(|claim| claim.memory).sum();
     let had = |claim: &Claim| claim.written.firm - claim.memory;
     let (mut left, mut unheld) = (spare, spare - claims.iter().map(had).sum());
     let firm = |(claim, amount): (&Claim, &Bytes)| {

@@ -29,8 +29,14 @@ pub struct Claim {
     pub found: Bytes,
     pub slow: Bytes,
     pub fixed: Bytes,
+    /// The part of its budget that no borrower can count on ever getting.
+    pub kept: Bytes,
     /// What it holds and asks for together.
     pub need: Bytes,
+    /// Whether that is more than it had before it was moved.
+    pub grows: bool,
+    /// What would let one of its waiters go on, if the first cannot. It is zero if there is no other.
+    pub lesser_need: Bytes,
     pub borrows: bool,
     /// Whether it asks for more than it is allowed.
     pub is_waiting: bool,
@@ -71,8 +77,12 @@ impl Claim {
             .note_need(now, if is_busy && written.standing == Standing::Served { need } else { Bytes::ZERO });
         history.keep_ticket(is_busy && need.max(history.peak) > memory, last_ticket);
         let is_stubborn = history.note_repayment(now, used, found, report.is_moving);
+        let lends = tenant.terms.lends() && tenant.report.is_some();
         Self {
-            lends: tenant.terms.lends() && tenant.report.is_some(),
+            kept: if lends { report.fixed.min(used).min(memory) } else { memory },
+            grows: need > used + report.away,
+            lesser_need: if report.also_wanted.is_zero() { Bytes::ZERO } else { used + report.also_wanted },
+            lends,
             terms: tenant.terms,
             settled: used.min(report.used - report.in_transit),
             slow: report.slow.min(used),

@@ -16,6 +16,8 @@ const PEAK_LASTS: Duration = Duration::from_secs(2);
 const TURN_PER_WAIT: u32 = 12;
 const SHORTEST_TURN: Duration = Duration::from_secs(2);
 const LONGEST_TURN: Duration = Duration::from_secs(60);
+/// How long a pod's word that it is still coming back puts off its turn.
+const LONGEST_RETURN: Duration = Duration::from_secs(30);
 /// How long a pod may give back nothing before others are asked instead. It doubles each time, as kernels may be long.
 const STUBBORN_AFTER: Duration = Duration::from_secs(3);
 const MOST_STRIKES: u32 = 3;
@@ -28,6 +30,7 @@ const EACH_SECOND: Bytes = Bytes::mib(1024);
 pub struct History {
     pub last_active: Duration,
     was_busy: bool,
+    is_returning: bool,
     was_moved_while_idle: bool,
     restless: u32,
     /// The most that it has lately needed, and when.
@@ -37,11 +40,15 @@ pub struct History {
     pub ticket: Option<u64>,
     turn_began: Option<Duration>,
     waited: Duration,
+    /// How long it waited before its last turn.
+    pub last_waited: Duration,
     debt: Option<Debt>,
     strikes: u32,
     stubborn_until: Duration,
     /// Since when it has lacked a part of its own budget.
     pub short_since: Option<Duration>,
+    /// Since when no borrower has been the cause of that.
+    pub cleared: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -68,7 +75,7 @@ impl History {
             self.restless = 0;
         }
         let latest = if asks || (is_returning && self.was_busy) { now } else { reported.min(now) };
-        self.last_active = self.last_active.max(latest);
+        (self.last_active, self.is_returning) = (self.last_active.max(latest), is_returning);
         self.was_busy = now < self.last_active + IDLE_AFTER * (1 << self.restless);
         self.was_busy
     }
@@ -90,26 +97,30 @@ impl History {
         self.ticket = is_contending.then(|| self.ticket.unwrap_or_else(|| next(last_ticket)));
     }
 
-    /// Its turn begins when it first has all that it needs.
+    /// Its turn begins when it first has all that it needs, and its memory has come back.
     pub fn note_turn(&mut self, now: Duration, elapsed: Duration, is_served: bool, is_short: bool) {
         if self.ticket.is_none() || !is_served {
             (self.turn_began, self.waited) = (None, Duration::ZERO);
+        } else if self.is_returning && self.waited < LONGEST_RETURN {
+            (self.turn_began, self.waited) = (None, self.waited + elapsed.min(crate::WATCHFUL));
         } else if !is_short {
             self.turn_began.get_or_insert(now);
+            self.last_waited = self.waited;
         } else {
             self.waited += elapsed.min(crate::WATCHFUL);
         }
     }
 
-    /// The waiters' `patience` shortens a turn, but not to less than the switch took.
-    pub fn is_turn_over(&self, now: Duration, patience: Duration) -> bool {
-        let length = (self.waited * TURN_PER_WAIT).clamp(SHORTEST_TURN, LONGEST_TURN);
+    /// Equals get equal turns, so the `slowest` switch among the waiters counts too. Their `patience` shortens a
+    /// turn, but not to less than the switch took.
+    pub fn is_turn_over(&self, now: Duration, slowest: Duration, patience: Duration) -> bool {
+        let length = (self.waited.max(slowest) * TURN_PER_WAIT).clamp(SHORTEST_TURN, LONGEST_TURN);
         let length = length.min(patience.max(2 * self.waited).max(SHORTEST_TURN / 4));
         self.turn_began.is_some_and(|began| now >= began + length)
     }
 
     pub fn is_in_mid_turn(&self, now: Duration) -> bool {
-        self.turn_began.is_some() && !self.is_turn_over(now, LONGEST_TURN)
+        self.turn_began.is_some() && !self.is_turn_over(now, Duration::ZERO, LONGEST_TURN)
     }
 
     /// If it still fits from the back of the queue, that is its next turn.

@@ -28,8 +28,6 @@ pub const LEASE: Duration = Duration::from_secs(3);
 const RENEW_EVERY: Duration = Duration::from_secs(1);
 /// How long a borrower may keep a waiting owner's memory, unless the operator says otherwise.
 pub const RETURN_WITHIN: Duration = Duration::from_secs(20);
-/// What is left free while any pod borrows. The driver takes memory with no warning, as when it loads a kernel.
-const HEADROOM: Bytes = Bytes::mib(256);
 /// How soon the next round comes while a waiter's memory is on its way, and while it is not.
 const EAGER: Duration = Duration::from_millis(2);
 const WATCHFUL: Duration = Duration::from_millis(40);
@@ -69,7 +67,11 @@ pub struct Report {
     pub fixed: Bytes,
     /// What its first waiter asks for.
     pub wanted: Bytes,
-    /// Whether that may take it past its budget.
+    /// The least that another of its waiters asks for.
+    pub also_wanted: Bytes,
+    /// What it has moved off the card.
+    pub away: Bytes,
+    /// Whether its first request may take it past its budget.
     pub borrows: bool,
     /// When it last used the card.
     pub last_active: Duration,
@@ -143,7 +145,6 @@ impl<K: Ord + Clone> Arbiter<K> {
         let with = |part: fn(&Claim) -> Bytes| card.capacity.min(card.free + claims.iter().map(part).sum());
         let sighting = Sighting { least: with(|claim| claim.settled), most: with(|claim| claim.used) };
         let (visible, pool) = self.pool.see(now, sighting);
-        let pool = if claims.iter().any(|claim| claim.need > claim.memory) { pool - HEADROOM } else { pool };
         let mut shares = shares::divide(pool, &claims);
         if self.end_turns(now, &mut claims, &shares) {
             shares = shares::divide(pool, &claims);
@@ -165,12 +166,13 @@ impl<K: Ord + Clone> Arbiter<K> {
     /// Sends those whose turns are over to the back of the queue, if an equal is waiting. Returns whether any went.
     fn end_turns(&mut self, now: Duration, claims: &mut [Claim], shares: &[Share]) -> bool {
         let left_out = claims.iter().zip(shares).filter(|(_, share)| share.is_left_out);
-        let waiters: Vec<_> = left_out.map(|(claim, _)| claim.terms).collect();
+        let waiters: Vec<_> = left_out.map(|(claim, _)| (claim.terms, claim.history.last_waited)).collect();
         let mut over: Vec<&mut Claim> = claims.iter_mut().collect();
         over.retain(|claim| {
-            let equals = || waiters.iter().filter(|terms| terms.priority == claim.terms.priority);
-            let patience = equals().map(|terms| terms.max_pause / (equals().count() as u32 + 1)).min();
-            patience.is_some_and(|patience| claim.history.is_turn_over(now, patience))
+            let equals = || waiters.iter().filter(|(terms, _)| terms.priority == claim.terms.priority);
+            let patience = equals().map(|(terms, _)| terms.max_pause / (equals().count() as u32 + 1)).min();
+            let slowest = equals().map(|(_, waited)| *waited).max().unwrap_or_default();
+            patience.is_some_and(|patience| claim.history.is_turn_over(now, slowest, patience))
         });
         over.sort_by_key(|claim| claim.history.ticket);
         over.iter_mut().for_each(|claim| claim.history.requeue(now, &mut self.last_ticket));

@@ -9,6 +9,9 @@ use crate::claim::Claim;
 /// What a borrower gets beyond its request if nobody is using it, so that it need not ask for every small block.
 const SLACK: Bytes = Bytes::mib(128);
 
+/// What borrowers leave free when they grow. The driver takes memory with no warning, as when it loads a kernel.
+pub const HEADROOM: Bytes = Bytes::mib(256);
+
 /// What one pod should come to have.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Share {
@@ -50,6 +53,10 @@ pub fn divide(pool: Bytes, claims: &[Claim]) -> Vec<Share> {
     let (mut division, keepers) = (Division { claims, shares, left }, keepers(claims));
     division.offer(&keepers, |claim| claim.fixed);
     division.admit_busy_borrowers(pool);
+    if claims.iter().any(|claim| claim.is_busy) && claims.iter().any(|claim| claim.need > claim.memory) {
+        division.left -= HEADROOM;
+    }
+    division.admit_lesser_needs();
     // Then what is lying on the card: what only a park would move, what is within budgets, and the rest.
     division.offer(&keepers, |claim| claim.slow.min(claim.memory));
     division.offer(&keepers, |claim| claim.used.min(claim.memory));
@@ -78,18 +85,27 @@ impl Division<'_> {
         }
     }
 
+    /// One process that waits for a turn does not hold up the others of its pod.
+    fn admit_lesser_needs(&mut self) {
+        for pod in queue(self.claims) {
+            if self.claims[pod].lesser_need - self.shares[pod].bytes <= self.left {
+                self.offer(&[pod], |claim| claim.lesser_need);
+            }
+        }
+    }
+
     /// A process can use none of its memory until it has all of it, so a borrower gets its whole need or waits.
     fn admit_busy_borrowers(&mut self, pool: Bytes) {
         let claims = self.claims;
-        let is_kept = |claim: &Claim| if claim.lends { Bytes::ZERO } else { claim.memory };
-        let for_lending = pool - claims.iter().map(is_kept).sum();
+        let for_lending = pool - claims.iter().map(|claim| claim.kept).sum();
         for pod in queue(claims).into_iter().filter(|pod| claims[*pod].is_busy) {
             let (claim, share) = (&claims[pod], &mut self.shares[pod]);
             let need = claim.need.min(claim.limit);
-            if need - share.bytes <= self.left {
+            let margin = if claim.grows && need > claim.memory { HEADROOM } else { Bytes::ZERO };
+            if need <= share.bytes || need + margin - share.bytes <= self.left {
                 self.offer(&[pod], |claim| need.max(claim.history.peak.min(claim.allowed)));
             } else {
-                share.is_denied = need > for_lending + is_kept(claim);
+                share.is_denied = need + margin > for_lending + claim.kept;
                 share.is_left_out = !share.is_denied;
             }
         }

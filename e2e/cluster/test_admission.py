@@ -141,7 +141,7 @@ def test_a_limit_above_every_card_is_refused_and_one_with_no_room_to_swap_gets_a
         module_namespace.create(pod, "--dry-run=server", "--warnings-as-errors")
 
     admit_strictly(6144)
-    with pytest.raises(Refused, match="too little to swap out the 4096 MiB that it may borrow"):
+    with pytest.raises(Refused, match="too little to swap out the 5120 MiB that it may use"):
         admit_strictly(2048)
 
 

@@ -4,6 +4,7 @@ import os
 import signal
 
 import pytest
+from kit.hoarding import torch_worker
 from kit.paths import GPUSLICE, KIT_PROGRAMS
 from kit.run import run_command
 from kit.sizes import CONTEXT, GIB, MIB
@@ -216,6 +217,26 @@ def test_a_stopped_borrower_is_passed_over_while_others_can_give(machine):
     owner.worker().allocate(4 * GIB)
     os.kill(stopped.pid, signal.SIGCONT)
     assert stopped.read(address) == 7
+
+
+def test_a_worker_that_waits_for_a_turn_does_not_hold_up_its_sibling(machine):
+    owner, run = machine.run(**OWNER), machine.run(**BORROWER)
+    owner.busy_worker(3 * GIB)
+    running, waiting = run.busy_worker(2 * GIB), run.worker()
+    waiting.begin_allocating(3 * GIB)
+    run.await_state(waiting, "waiting")
+    running.allocate(200 * MIB)
+
+
+def test_pytorch_empties_its_cache_and_keeps_its_budget_rather_than_wait_to_borrow(machine):
+    owner = torch_worker(machine.run(**OWNER | {"memory": "4Gi"}, memory_limit="7Gi", priority="low"))
+    keep_working(owner, owner.do("(small := torch.empty(2 << 20)).data_ptr()"))
+    owner.do("cached = torch.empty(3 << 30)")
+    run = machine.run(**BORROWER)
+    rival = run.worker()
+    rival.begin_allocating(5 * GIB)
+    run.await_state(rival, "waiting")
+    owner.do("del cached; large = torch.empty(2 << 30)")
 
 
 def test_beside_a_stranger_a_slow_wake_is_not_taken_for_more_room(simulate):

@@ -10,7 +10,13 @@ pub fn of(ledger: &Summary, card: usize, memory: Bytes) -> Report {
     let sum = |part: &dyn Fn(&Process) -> Bytes| processes().map(part).sum();
     let stays = |process: &Process| ledger.stays || process.inherited;
     let wants = processes().filter_map(|process| process.want).filter(|want| want.card == card);
-    let first = wants.min_by_key(|want| want.ticket).unwrap_or_default();
+    let first = wants.clone().min_by_key(|want| want.ticket).unwrap_or_default();
+    let others = wants.filter(|want| want.ticket != first.ticket && want.borrows && !ledger.stays);
+    // A process that would empty its cache and ask again may need far less than it asks for.
+    let size = |process: &Process| match process.want {
+        Some(want) if want.retries => process.on(card).total,
+        _ => process.size(card),
+    };
     let is_working = |process: &&Process| {
         process.want.is_some() || ledger.snapshot.now.saturating_sub(process.last_active) < ACTIVE
     };
@@ -25,11 +31,13 @@ pub fn of(ledger: &Summary, card: usize, memory: Bytes) -> Report {
         slow: sum(&|process| process.on(card).total - process.movable(card, &[Step::Shrink, Step::Swap])),
         fixed: sum(&|process| if stays(process) { process.on(card).total } else { process.fixed(card) }),
         wanted: first.bytes,
+        also_wanted: others.map(|want| want.bytes).min().unwrap_or_default(),
+        away: sum(&|process| process.on(card).away),
         borrows: first.borrows && !ledger.stays,
         last_active: processes().map(|process| process.last_active).max().unwrap_or_default(),
         is_moving: processes().any(is_moving),
         has_small_work: processes()
             .filter(is_working)
-            .any(|process| (Bytes::new(1)..=memory).contains(&process.size(card))),
+            .any(|process| (Bytes::new(1)..=memory).contains(&size(process))),
     }
 }

@@ -61,6 +61,37 @@ fn borrowers_leave_the_driver_some_room_and_owners_need_not() {
 }
 
 #[test]
+fn a_borrower_stays_when_the_driver_takes_the_room_that_was_left_for_it() {
+    let mut world = world(vec![borrower(2, 17)], &[16]);
+    (world.pods[0].size, world.pods[0].used) = (gib(16) + Bytes::mib(64), gib(16) + Bytes::mib(64));
+    world.run(2.0);
+    world.pods[0].is_working = false;
+    world.run(2.0);
+    assert_eq!((world.pods[0].used, &world.events[..]), (world.pods[0].size, &[][..]));
+}
+
+#[test]
+fn an_owner_is_not_given_memory_that_an_ended_borrower_has_yet_to_free() {
+    let mut world = world(vec![borrower(2, 16), lender(12)], &[10]);
+    world.pods[0].fault = Fault::Stopped;
+    world.pods[1].work(gib(12));
+    while !world.pods[0].is_evicted {
+        world.step();
+    }
+    world.strangers = gib(10);
+    world.run(1.0);
+    assert!(world.pods[1].bounds.allowance.bytes <= world.free());
+}
+
+#[test]
+fn a_turn_is_long_beside_the_time_that_a_borrower_takes_to_come_back() {
+    let slow = Pod { latency: Duration::from_secs(3), ..borrower(1, 16) };
+    let mut world = world(vec![slow, borrower(1, 16)], &[12, 12]);
+    world.run(300.0);
+    assert!(world.pods.iter().all(|pod| pod.worked > Duration::from_secs(100)), "{:?}", world.pods);
+}
+
+#[test]
 fn a_budget_that_is_not_lent_is_never_touched() {
     let world = world(vec![borrower(2, 16), Pod::new(gib(8), None)], &[9]);
     assert_eq!((world.used(), world.pods[0].bounds.allowance.standing), (vec![0, 0], Standing::Denied));

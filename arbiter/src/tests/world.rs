@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use gpuslice_api::{Allowance, Bounds, Bytes, Standing, Terms};
 
-use crate::{Arbiter, Card, Event, HEADROOM, RETURN_WITHIN, Report, Tenant};
+use crate::shares::HEADROOM;
+use crate::{Arbiter, Card, Event, RETURN_WITHIN, Report, Tenant};
 
 pub const STEP: Duration = Duration::from_millis(20);
 /// What leaves the card in one step.
@@ -90,6 +91,7 @@ impl Pod {
         let report = Report {
             used: if self.fault == Fault::Lying { Bytes::ZERO } else { self.used },
             in_transit: self.arriving.0,
+            is_moving: !self.arriving.0.is_zero(),
             wanted: if asks { self.size - self.used } else { Bytes::ZERO },
             borrows: true,
             last_active: self.last_active,

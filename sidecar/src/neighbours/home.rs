@@ -1,9 +1,9 @@
 //! What a card's arbiter sees of one user's runs, and what it does to them.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
+use std::{fs, io};
 
 use gpuslice_api::{Allowance, Bytes, CardUuid, Folder};
 use gpuslice_ledger::read_grant;
@@ -51,6 +51,17 @@ impl AmongRuns {
     }
 }
 
+/// The descendants of a process that still run its program.
+fn forks_of(pid: u32) -> Vec<u32> {
+    let program = |pid: u32| fs::read_link(format!("/proc/{pid}/exe")).ok();
+    let threads = fs::read_dir(format!("/proc/{pid}/task")).into_iter().flatten().flatten();
+    let lists: Vec<String> =
+        threads.flat_map(|thread| fs::read_to_string(thread.path().join("children"))).collect();
+    let children = lists.iter().flat_map(|list| list.split_whitespace()).flat_map(str::parse::<u32>);
+    let forks = children.filter(|child| program(*child) == program(pid));
+    forks.flat_map(|fork| forks_of(fork).into_iter().chain([fork])).collect()
+}
+
 impl Home for AmongRuns {
     fn pods(&mut self, was_stirred: bool) -> Vec<Pod> {
         if was_stirred || self.surveyed.is_none_or(|last| last.elapsed() >= SURVEY_EVERY) {
@@ -91,7 +102,9 @@ impl Home for AmongRuns {
             needed_by.folder.root().display()
         );
         let processes = self.runs.get_mut(run.folder.root()).map(std::mem::take).unwrap_or_default();
-        for (pid, _) in processes.into_iter().filter(|(pid, _)| mark::is_on(*pid, &run.folder)) {
+        let holders = processes.into_iter().map(|(pid, _)| pid).filter(|pid| mark::is_on(*pid, &run.folder));
+        // The driver keeps a process's memory while a child that it forked lives.
+        for pid in holders.flat_map(|pid| forks_of(pid).into_iter().chain([pid])) {
             verdicts::kill(pid, &why);
         }
     }

@@ -37,7 +37,8 @@ pub fn check_size(settings: &Settings, spec: &Spec, nodes: &[&Stock]) -> Result<
 
 /// One for each limit on host memory that cannot hold what the pod may borrow. The pod then borrows less.
 pub fn warnings(settings: &Settings, spec: &Spec) -> Vec<String> {
-    let borrowed = settings.terms.limit(settings.memory) - settings.memory;
+    // A park moves all of a process, and not only what it has borrowed.
+    let borrowed = settings.terms.memory_limit.filter(|limit| *limit > settings.memory).unwrap_or_default();
     let mut users = choose(spec, settings.containers.as_deref()).unwrap_or_default();
     users.extend(settings.engine.is_some().then(|| SIDECAR.into()));
     let containers = spec.all_containers().filter(|container| users.contains(&container.name));
@@ -48,7 +49,7 @@ pub fn warnings(settings: &Settings, spec: &Spec) -> Vec<String> {
         (!limit.is_zero() && limit <= borrowed).then(|| {
             format!(
                 "gpuslice.io/memory-limit: {owner} may use {limit} of host memory, too little to swap out the \
-                 {borrowed} that it may borrow, so it cannot borrow all of that; add {} to its memory limit",
+                 {borrowed} that it may use, so it cannot borrow up to that; add {} to its memory limit",
                 borrowed.quantity()
             )
         })
@@ -131,7 +132,7 @@ mod tests {
         let [container, pod] = &told("5Gi")[..] else { panic!("{:?}", told("5Gi")) };
         assert!(
             container.contains("\"tight\" may use 4096 MiB")
-                && container.ends_with("add 4Gi to its memory limit")
+                && container.ends_with("add 5Gi to its memory limit")
         );
         assert!(pod.contains("the pod may use") && told("1Gi").is_empty());
     }

@@ -57,7 +57,8 @@ impl Accounting {
         if fixed + if moves { Bytes::ZERO } else { bytes } > memory {
             return Some(Bar::Immovable);
         }
-        (!cgroup::has_room_for(snapshot.used(card) + bytes - memory)).then_some(Bar::HostMemory)
+        // A park moves all of a process, and not only what it has borrowed.
+        (!cgroup::has_room_for(snapshot.used(card) + bytes)).then_some(Bar::HostMemory)
     }
 
     /// Refuses managed memory unless the budget holds it, and all that it keeps on the card by forbidding a park.
@@ -88,10 +89,10 @@ impl Accounting {
     /// How long a request waits for what it lacks. One that the program could do without is not worth a pause.
     pub(super) fn patience_for(&self, lack: Lack, want: &Want, is_wake: bool) -> Duration {
         let (limits, max_wait) = (&self.pod.limits, self.pod.ledger.pacing().max_wait);
-        let is_hopeful = want.patient && limits.bounds(want.card).standing(now()) != Standing::Denied;
+        let is_hopeful = is_wake || limits.bounds(want.card).standing(now()) != Standing::Denied;
         match lack {
             Lack::Lent => RETURN_PATIENCE,
-            Lack::Borrowed if (is_wake || is_hopeful) && !duty::is_exiting() => limits.max_pause(),
+            Lack::Borrowed if want.patient && is_hopeful && !duty::is_exiting() => limits.max_pause(),
             Lack::Borrowed => limits.max_pause().min(max_wait),
         }
     }

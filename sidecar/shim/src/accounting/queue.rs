@@ -148,7 +148,9 @@ impl Accounting {
             && needed <= bounds.limit
             && bounds.standing(since) == Standing::Served;
         let borrows = is_worth_asking && self.bar_to_borrowing(card.index, bytes).is_none();
-        let want = Want { card: card.index, bytes, since, patient: true, borrows, ..Want::default() };
+        // It is only a try, so the pod keeps its budget if there is nothing to borrow.
+        let (patient, retries) = (true, true);
+        let want = Want { card: card.index, bytes, since, patient, retries, borrows, ..Want::default() };
         self.lack(&want).filter(|_| is_worth_asking)?;
         let _turn = self.queue.turn.try_lock().ok()?;
         let ticket = self.seat.begin_want(want);
@@ -338,8 +340,10 @@ impl Accounting {
         let dying = ledger.reap();
         let ladder = ledger.pacing().reclaim != Reclaim::Off && ledger.sidecar_is_expected();
         let fits_alone = ledger.used(card.index) + want.bytes <= bounds.reach(now(), want.borrows);
-        let over =
-            verdict == Some(Verdict::Refuse) || deadline.has_passed() || !(ladder || dying || fits_alone);
+        // Nobody is moved to lend memory to a caller that would empty its cache instead.
+        let is_refused =
+            verdict == Some(Verdict::Refuse) || (want.retries && self.lack(&want) == Some(Lack::Borrowed));
+        let over = is_refused || deadline.has_passed() || !(ladder || dying || fits_alone);
         // Nobody is refused while there is room, even if it is being saved up for an earlier want. None is saved
         // for one that is waiting for a turn.
         let in_turn = !over

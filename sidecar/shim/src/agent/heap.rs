@@ -109,9 +109,8 @@ impl Watch {
             accounting.seat.set_blocker(Blocker::HostMemory, false);
         }
         let (bounds, away) = (accounting.pod.limits.bounds(0), accounting.books().holding(0).away);
-        accounting
-            .seat
-            .set_note(Note::CannotSwap, !cgroup::has_room_for(bounds.limit - bounds.memory - away));
+        let is_short = bounds.limit > bounds.memory && !cgroup::has_room_for(bounds.limit - away);
+        accounting.seat.set_note(Note::CannotSwap, is_short);
         let near = accounting.pod.ledger.pacing().reclaim != Reclaim::Off
             && trim_if_near(accounting.pod, &limits, Bytes::ZERO);
         let free_to_sweep = !sweep::is_running() && accounting.seat.pending().is_none();

@@ -16,10 +16,9 @@ use crate::os::{self, Leaked, lock};
 
 /// Only a pod with one card borrows.
 const CARD: CardIndex = 0;
-/// How long queued work gets to end. It doubles after each failure: a kernel may be long, or may be waiting for
-/// a launch that is held.
-const FIRST_PATIENCE: Duration = Duration::from_millis(500);
-const LAST_PATIENCE: Duration = Duration::from_secs(8);
+/// How long queued work gets to end, in one try after another. A kernel may be waiting for a launch that is held, so
+/// the first tries are short. A program refills its queue between two, so the last takes most of the time that an owner waits.
+const PATIENCE_MS: [u64; 3] = [500, 1500, 17_000];
 /// How long the process runs after a failure.
 const REST: Duration = Duration::from_millis(20);
 /// How long the pod's idle and large processes get to go first.
@@ -32,7 +31,7 @@ struct Attempts {
     /// When the pod was first seen to owe memory.
     since: Option<Duration>,
     has_swept: bool,
-    failures: u32,
+    failures: usize,
     next: Duration,
 }
 
@@ -89,7 +88,8 @@ fn has_a_better_sibling(accounting: &Accounting) -> bool {
 
 impl Attempts {
     fn leave(&mut self, accounting: &Accounting, owed: impl Fn() -> Bytes) {
-        let patience = (FIRST_PATIENCE * 2u32.pow(self.failures.min(8))).min(LAST_PATIENCE);
+        let patience =
+            Duration::from_millis(PATIENCE_MS.get(self.failures % PATIENCE_MS.len()).copied().unwrap_or(0));
         let until = now() + patience;
         let take = |step: Step| {
             let (before, mut outcome) = (accounting.charged(), Outcome::Done);

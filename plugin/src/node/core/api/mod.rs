@@ -11,7 +11,7 @@ use anyhow::Context;
 use prometheus::IntCounter;
 use tokio::sync::{Mutex, Notify, mpsc, watch};
 
-pub use self::notices::{Action, Notice};
+pub use self::notices::{Action, END_GRACE, Notice};
 pub use self::pods::{Pod, Pods};
 use super::update;
 use crate::records::NodeRecord;

@@ -13,6 +13,8 @@ use crate::complaint::Complaint;
 
 /// The least time between two calls, whatever the pods do.
 const PACE: Duration = Duration::from_millis(200);
+/// How long a borrower that is ended gets to do that by itself. Its own grace period must not hold up an owner.
+pub const END_GRACE: Duration = Duration::from_secs(5);
 /// How often an event is tried while the API server is away.
 const ATTEMPTS: usize = 120;
 
@@ -63,6 +65,8 @@ impl Api {
         let options = DeleteParams { preconditions, ..DeleteParams::default() };
         let pods = kube::Api::<Pod>::namespaced(self.client.clone(), namespace);
         if notice.action == Action::End {
+            // The kubelet then also ends forked children, for whose sake the driver would keep the memory.
+            let options = options.grace_period(END_GRACE.as_secs() as u32);
             return call(pods.delete(name, &options)).await.map(|_| self.evictions.inc());
         }
         call(pods.evict(name, &EvictParams { delete_options: Some(options), ..EvictParams::default() }))

@@ -8,15 +8,13 @@ use gpuslice_lending::Pod;
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use crate::node::core::Core;
-use crate::node::core::api::{Action, Notice};
+use crate::node::core::api::{Action, END_GRACE, Notice};
 use crate::node::core::audit::process;
 
 const PAUSED: Action = Action::Warn("GpuPaused");
 const EVICTED: Action = Action::Warn("GpuLoanEviction");
 /// The least time between two notices of one kind about one pod.
 const QUIET: Duration = Duration::from_secs(60);
-/// How long an evicted pod gets to end by itself. Neither its grace period nor a disruption budget may hold up an owner.
-const GRACE: Duration = Duration::from_secs(5);
 const KILL_EVERY: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
@@ -44,7 +42,7 @@ impl Teller {
             name(core, needed_by)
         );
         self.tell(core, pod, Action::End, message.clone());
-        let is_due = self.tell(core, pod, EVICTED, message).elapsed() >= GRACE;
+        let is_due = self.tell(core, pod, EVICTED, message).elapsed() >= END_GRACE;
         if is_due && self.killed.is_none_or(|last| last.elapsed() >= KILL_EVERY) {
             self.killed = Some(Instant::now());
             kill_on_cards(core, pod.folder.root());
