@@ -5,10 +5,8 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Allowance, Bounds, Bytes, FormatError, Terms, decode_stored};
+use crate::{Allowance, Bounds, Bytes, FormatError, MAX_CARDS, Terms, decode_stored};
 
-/// The most cards that one pod or run can have.
-pub const MAX_CARDS: usize = 16;
 /// The format that this build writes, and the newest that it reads.
 const VERSION: u32 = 1;
 

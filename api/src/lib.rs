@@ -7,6 +7,7 @@
 
 mod allowance;
 mod bytes;
+mod duration;
 mod engine;
 mod folder;
 mod grant;
@@ -23,15 +24,16 @@ mod terms;
 
 pub use allowance::{Allowance, Bounds, Standing};
 pub use bytes::Bytes;
+pub use duration::parse_duration;
 pub use engine::{DEFAULT_GRPC_ADDRESS, EngineSettings, Grpc};
 pub use folder::Folder;
-pub use grant::{CardGrant, CardUuid, Grant, GrantError, MAX_CARDS};
+pub use grant::{CardGrant, CardUuid, Grant, GrantError};
 pub use key::Key;
 pub use models::{DeclaredModel, MAX_MODELS, ModelOptions, check_model_name};
 pub use placement::{Packing, Placement};
 pub use problem::{Problem, SettingsError};
-pub use settings::{Reclaim, Settings, parse_duration};
-pub use size::{MIN_BUDGET, SizeError, parse_budget, parse_size};
+pub use settings::{Reclaim, Settings};
+pub use size::{MAX_CARDS, MIN_BUDGET, SizeError, parse_budget, parse_size};
 pub use stored::{FormatError, decode_stored};
 pub use tensor::{DataType, TensorSpec};
 pub use terms::{Priority, Terms};

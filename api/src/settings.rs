@@ -6,13 +6,13 @@ use std::time::Duration;
 use crate::names::ANNOTATION_PREFIX;
 use crate::placement::{self, Placement};
 use crate::terms::parse_switch;
-use crate::{Bytes, EngineSettings, Key, MAX_CARDS, Problem, SettingsError, Terms, parse_budget};
+use crate::{
+    Bytes, EngineSettings, Key, MAX_CARDS, Problem, SettingsError, Terms, parse_budget, parse_duration,
+};
 
 /// The longest value that is read, and so the longest that a message repeats.
 const MAX_VALUE: usize = 4096;
 const MAX_MODELS_VALUE: usize = 65536;
-/// The longest duration that a setting takes.
-const MAX_DURATION: Duration = Duration::from_secs(7 * 24 * 3600);
 
 /// How far down the reclaim ladder a pod goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -208,13 +208,6 @@ fn container_names(value: &str) -> Result<Vec<String>, Problem> {
     let names = value.split(|c: char| c == ',' || c.is_whitespace()).filter(|name| !name.is_empty());
     let names: Vec<String> = names.map(String::from).collect();
     if names.is_empty() { Err(Problem::NoContainers) } else { Ok(names) }
-}
-
-/// Reads a duration such as `500ms` or `5m`.
-pub fn parse_duration(value: &str) -> Result<Duration, Problem> {
-    let parsed = humantime::parse_duration(value).ok();
-    let allowed = Duration::from_millis(1)..=MAX_DURATION;
-    parsed.filter(|duration| allowed.contains(duration)).ok_or_else(|| Problem::Duration(value.into()))
 }
 
 #[cfg(test)]

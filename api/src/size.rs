@@ -2,6 +2,8 @@
 
 use crate::Bytes;
 
+/// The most cards that one pod or run can have.
+pub const MAX_CARDS: usize = 16;
 /// The smallest budget: one context on the largest cards, and a few pages to work in.
 pub const MIN_BUDGET: Bytes = Bytes::mib(528);
 /// The largest size. No card is near it, and sums of many still fit the ledger's 48 bits.

@@ -6,7 +6,6 @@ use gpuslice_api::{Allowance, Bytes, Standing, Terms};
 
 use crate::Tenant;
 use crate::history::History;
-use crate::shares::Share;
 
 /// How far the driver's figure may be above an honest pod's.
 const AUDIT_ERROR: Bytes = Bytes::mib(256);
@@ -122,8 +121,8 @@ impl Claim {
     }
 
     /// Remembers how the round ended.
-    pub fn conclude(&mut self, now: Duration, elapsed: Duration, share: &Share, allowance: &Allowance) {
-        let is_served = allowance.standing == Standing::Served && !share.is_left_out;
+    pub fn conclude(&mut self, now: Duration, elapsed: Duration, is_left_out: bool, allowance: &Allowance) {
+        let is_served = allowance.standing == Standing::Served && !is_left_out;
         self.history.note_turn(now, elapsed, is_served, allowance.bytes < self.need);
         self.history.note_debt(now, self.used, self.found, allowance.bytes);
     }

@@ -155,7 +155,7 @@ impl<K: Ord + Clone> Arbiter<K> {
         let allowances = allowances::towards(&shares, &mut claims, (visible, pool), (now, self.until));
         let events = self.events(now, &mut claims, &shares, &allowances);
         for ((claim, share), allowance) in claims.iter_mut().zip(&shares).zip(&allowances) {
-            claim.conclude(now, elapsed, share, allowance);
+            claim.conclude(now, elapsed, share.is_left_out, allowance);
         }
         let next = self.next_round(now, &claims, &allowances);
         self.histories =
