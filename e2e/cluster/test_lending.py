@@ -13,6 +13,7 @@ from kit.cluster.install import LITTLE_CPU
 from kit.cluster.kube import is_ready
 from kit.cluster.machines import container_id, kill_container
 from kit.cluster.plugin import Plugin, warnings
+from kit.cluster.pods import memory_limit
 from kit.cluster.process import fills_budget, process
 from kit.cluster.tenants import Tenants, one_card
 from kit.commands import Refused
@@ -107,6 +108,16 @@ def test_terms_follow_edits_and_a_paused_pod_hears_who_needed_its_memory(namespa
         annotate(namespace, "guest", memory_limit="2Gi", priority="low")
         wait_until(lambda: guest()["used"] <= guest()["limit"] == 2 * GIB, "the lower limit to hold")
         assert namespace.status("guest")["terms"]["priority"] == "low"
+
+
+def test_a_pod_that_could_not_be_parked_in_its_host_memory_does_not_borrow(namespace, pods):
+    app = pods.container(resources=memory_limit(1024))
+    namespace.start(pods.pod("tight", app, memory="3Gi", **{"memory-limit": "6Gi"}, **PARKS))
+    with process(namespace, "tight") as order:
+        assert [order("allocate 2300"), order("allocate 512")] == [0, OUT_OF_MEMORY]
+        wait_until(
+            lambda: "too little host memory" in namespace.exec("tight", "gpuslice", "status"), "a note"
+        )
 
 
 def test_borrowers_that_will_not_give_back_are_evicted_and_the_owner_is_served(namespace, pods):

@@ -8,7 +8,7 @@ from kit.hoarding import torch_worker
 from kit.paths import GPUSLICE, KIT_PROGRAMS
 from kit.run import run_command
 from kit.sizes import CONTEXT, GIB, MIB
-from kit.waiting import FOREVER, wait_for, wait_until
+from kit.waiting import FOREVER, PATIENCE, wait_for, wait_until
 from kit.worker import OUT, OUT_OF_MEMORY, OutOfMemory
 
 # The simulator copies every byte in a swap and none in a park, so most of these park.
@@ -217,6 +217,36 @@ def test_a_stopped_borrower_is_passed_over_while_others_can_give(machine):
     owner.worker().allocate(4 * GIB)
     os.kill(stopped.pid, signal.SIGCONT)
     assert stopped.read(address) == 7
+
+
+def test_a_borrower_with_seconds_of_work_queued_is_paused_and_not_killed(machine):
+    owner = machine.run(**OWNER).worker()
+    borrower = machine.worker(under=run_command(**BORROWER))
+    borrower.keep(5 * GIB, 7)
+    kernel = borrower.cuModuleGetFunction(OUT, borrower.cuModuleLoadData(OUT, "no globals"), "sim_spin")
+    # It tops its queue up to 10 s whenever it may.
+    borrower.do(f"""
+def feed(context=call('cuCtxGetCurrent', None)[1], until=time.monotonic()):
+    call('cuCtxSetCurrent', context)
+    while True:
+        while until < time.monotonic() + 10:
+            launch({kernel}, 0, [100])
+            until = max(until, time.monotonic()) + 0.1
+        time.sleep(0.002)
+threading.Thread(target=feed, daemon=True).start()""")
+    owner.allocate(5 * GIB)
+    assert borrower.do("'alive'") == "alive"
+
+
+def test_a_stopped_borrower_is_killed_with_the_child_that_would_keep_its_memory(machine):
+    owner = machine.run(**OWNER).worker()
+    borrower = machine.worker(under=run_command(**BORROWER))
+    borrower.allocate(5 * GIB)
+    borrower.do("fork(linger=True)")
+    borrower.stop()
+    owner.begin_allocating(5 * GIB)
+    assert borrower.wait(2 * PATIENCE) == -signal.SIGKILL and "did not give back" in borrower.errors
+    owner.end_call()
 
 
 def test_a_worker_that_waits_for_a_turn_does_not_hold_up_its_sibling(machine):
