@@ -44,7 +44,7 @@ impl fmt::Display for Report {
                 "waited {paused:.1} s for borrowed memory, and {returning:.1} s for memory that it had lent"
             )?;
         }
-        if self.swap {
+        if !counters.swap_out.bytes.is_zero() {
             writeln!(f, "swapped out {}; back in {}", counters.swap_out, counters.swap_in)?;
         }
         let steps = counters.reclaims.iter().filter(|(_, step)| step.count > 0);
