@@ -83,7 +83,9 @@ def test_an_exclusive_card_and_one_that_a_dra_pod_holds_are_left_out(plugin, ins
     pod = pods.pod("claimant", pods.container(resources={"claims": [{"name": "card"}]}))
     pod["spec"]["resourceClaims"] = [{"name": "card", "resourceClaimName": "nvidia"}]
     driver = node.command(sys.executable, "-B", DRA_DRIVER, claim["metadata"]["uid"], node.name, "gpu-2")
-    with subprocess.Popen(driver, stdin=subprocess.PIPE):
+    with subprocess.Popen(driver, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as running:
+        # A pod that comes before the driver is tried again only after a minute.
+        assert "NotifyRegistrationStatus\n" in running.stdout
         create(
             "ResourceSlice",
             driver="gpu.nvidia.com",

@@ -1,4 +1,7 @@
-"""Stands in for NVIDIA's DRA driver: dra_driver.py CLAIM_UID POOL DEVICE serves until its input ends."""
+"""Stands in for NVIDIA's DRA driver: dra_driver.py CLAIM_UID POOL DEVICE serves until its input ends.
+
+It prints the name of each call.
+"""
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -21,11 +24,17 @@ def main(claim: bytes, pool: bytes, device: bytes) -> None:
         },
     }
 
-    def answering(answer: bytes) -> object:
-        return grpc.unary_unary_rpc_method_handler(lambda request, context: answer)
+    def answering(name: str, answer: bytes) -> object:
+        def handle(request: bytes, context: object) -> bytes:
+            print(name, flush=True)
+            return answer
+
+        return grpc.unary_unary_rpc_method_handler(handle)
 
     handlers = [
-        grpc.method_handlers_generic_handler(service, {name: answering(one) for name, one in answers.items()})
+        grpc.method_handlers_generic_handler(
+            service, {name: answering(name, one) for name, one in answers.items()}
+        )
         for service, answers in services.items()
     ]
     server = grpc.server(ThreadPoolExecutor(2), handlers)
