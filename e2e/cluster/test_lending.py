@@ -23,7 +23,6 @@ from kit.worker import OUT_OF_MEMORY
 
 # The simulator copies every byte in a swap and none in a park, so the large pods park.
 PARKS = {"swap": "false"}
-CONTROLLERS = "--selector=app.kubernetes.io/component=controller"
 STOP = "import os, signal; os.kill(-1, signal.SIGSTOP)"
 LEDGER = "ledger = open('/run/gpuslice/shared/ledger', 'r+b')\n"
 # The place of the charges is in sidecar/ledger/tests/layout-v1.txt.
@@ -36,6 +35,7 @@ def plugin(install, node):
     plugin = Plugin(install, node.name)
     with one_card(plugin, node, 16):
         yield plugin
+        wait_for(lambda: node.cards()[0]["used"], 0)
 
 
 @pytest.fixture(autouse=True)
@@ -229,11 +229,6 @@ def test_a_soak_of_kills_stops_edits_and_an_upgrade_harms_no_other_pod(
 def test_a_pod_of_an_earlier_release_keeps_its_budget_and_has_no_more(namespace, pods, install):
     with installed(install, Path(OLD_BUILD)):
         namespace.start(pods.pod("old", memory="8Gi"))
-    # The old controller may answer for a moment longer.
-    wait_until(
-        lambda: len(install.namespace.items("pods", CONTROLLERS)) == len(install.pods("controller")),
-        "its end",
-    )
     with pytest.raises(Refused, match="created under an earlier gpuslice"):
         annotate(namespace, "old", lend="true")
     namespace.start(pods.pod("new", memory="1Gi", **{"memory-limit": "15Gi"}, **PARKS))

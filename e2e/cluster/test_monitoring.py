@@ -148,7 +148,8 @@ def test_every_query_of_a_dashboard_returns_data(scene, prometheus, name, pod):
 def test_the_pod_that_ran_out_fires_its_alert_and_nothing_else_is_amiss(scene, prometheus):
     def fired():
         alerts = prometheus.query('ALERTS{pod!~"churn.*"}', "alertname", "alertstate", "namespace", "pod")
-        assert set(alerts) == {
+        # An earlier test's pods may have been scraped as they ended.
+        assert {alert for alert in alerts if alert[2] in (scene.name, None)} == {
             ("GpuslicePodOutOfMemory", "firing", scene.name, "tight"),
             ("GpusliceStrangerOnCard", "pending", None, None),
         }

@@ -50,6 +50,8 @@ class Install:
         options += ["--install", "--reset-values", "--force-conflicts"]
         self.namespace.helm("upgrade", "gpuslice", chart, *options)
         self.await_serving()
+        self._await_old_controllers()
+        self.await_webhook()
 
     @contextmanager
     def values(self, *settings: str) -> Iterator[None]:
@@ -68,6 +70,13 @@ class Install:
 
         wait_until(all_offer, "each plugin's node to offer slices")
         self.await_webhook()
+
+    def _await_old_controllers(self) -> None:
+        """Waits for their end. Until then they may answer with their old values, or hang up on a call."""
+        wait_until(
+            lambda: all("deletionTimestamp" not in pod["metadata"] for pod in self._all_pods("controller")),
+            "the old controllers to end",
+        )
 
     def await_webhook(self) -> None:
         wait_until(lambda: self.namespace.admit(_ANNOTATED), "the webhook")
