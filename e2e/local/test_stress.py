@@ -63,10 +63,14 @@ def test_under_random_kills_and_stops_the_budget_holds_nobody_hangs_and_the_ledg
         memory=BUDGET, max_wait="500ms", swap=swap
     )
     crowd = Crowd(run, build("churn", "-lcuda"))
-    end = time.monotonic() + SECONDS
-    while time.monotonic() < end:
-        crowd.strike()
-        time.sleep(crowd.chance.expovariate(1 / PACE))
+    # Few swapped processes live to come back, so the blows go on until one has.
+    for seconds in [SECONDS] + [3] * 40:
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            crowd.strike()
+            time.sleep(crowd.chance.expovariate(1 / PACE))
+        if swap == "false" or run.counters()["swap_in"]["bytes"]:
+            break
 
     for pid in proc.having("GPUSLICE_DIR", str(run.folder)):
         proc.signal(pid, signal.SIGCONT)
