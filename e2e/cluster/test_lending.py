@@ -46,11 +46,6 @@ def never_overfilled(plugin, node):
     assert node.cards()[0]["refusals"] == before, "the card itself had to refuse"
 
 
-def annotate(namespace, pod, **values):
-    edits = (f"gpuslice.io/{key.replace('_', '-')}={value}" for key, value in values.items())
-    namespace.kubectl("annotate", "--overwrite", "pod", pod, *edits)
-
-
 def evictions(namespace):
     events = namespace.items("events")
     return [event["involvedObject"]["name"] for event in events if event["reason"].endswith("Eviction")]
@@ -90,8 +85,8 @@ def test_terms_follow_edits_and_a_paused_pod_hears_who_needed_its_memory(namespa
 
     with process(namespace, "guest") as borrow, process(namespace, "owner") as own:
         assert borrow("allocate 8192") == OUT_OF_MEMORY
-        annotate(namespace, "guest", memory_limit="10Gi")
-        annotate(namespace, "owner", lend="true")
+        namespace.annotate("guest", "memory-limit=10Gi")
+        namespace.annotate("owner", "lend=true")
         wait_until(lambda: borrow("allocate 8192") == 0, "the edits to take effect")
         plugin.await_metric("gpuslice_pod_borrowed_bytes", guest()["borrowed"], pod="guest")
         assert guest()["borrowed"] > 7 * GIB and plugin.metrics().value(
@@ -105,8 +100,8 @@ def test_terms_follow_edits_and_a_paused_pod_hears_who_needed_its_memory(namespa
         assert (borrow("intact"), own("intact")) == (1, 1)
 
         with pytest.raises(Refused, match="less than the budget"):
-            annotate(namespace, "guest", memory_limit="900Mi")
-        annotate(namespace, "guest", memory_limit="2Gi", priority="low")
+            namespace.annotate("guest", "memory-limit=900Mi")
+        namespace.annotate("guest", "memory-limit=2Gi", "priority=low")
         wait_until(lambda: guest()["used"] <= guest()["limit"] == 2 * GIB, "the lower limit to hold")
         assert namespace.status("guest")["terms"]["priority"] == "low"
 
@@ -180,15 +175,15 @@ def test_a_soak_of_kills_stops_edits_and_an_upgrade_harms_no_other_pod(
 
     def lower_limit():
         name = chance.choice([name for name in tenants.names if name.startswith(("large", "middle"))])
-        annotate(namespace, name, memory_limit="3Gi")
+        namespace.annotate(name, "memory-limit=3Gi")
         time.sleep(chance.uniform(1, 3))
-        annotate(namespace, name, memory_limit="10Gi")
+        namespace.annotate(name, "memory-limit=10Gi")
 
     def stop_lending():
         name = chance.choice([name for name in tenants.names if not name.startswith("plain")])
-        annotate(namespace, name, lend="false")
+        namespace.annotate(name, "lend=false")
         time.sleep(chance.uniform(1, 3))
-        annotate(namespace, name, lend="true")
+        namespace.annotate(name, "lend=true")
 
     blows = [
         replace_pod,
@@ -230,7 +225,7 @@ def test_a_pod_of_an_earlier_release_keeps_its_budget_and_has_no_more(namespace,
     with installed(install, Path(OLD_BUILD)):
         namespace.start(pods.pod("old", memory="8Gi"))
     with pytest.raises(Refused, match="created under an earlier gpuslice"):
-        annotate(namespace, "old", lend="true")
+        namespace.annotate("old", "lend=true")
     namespace.start(pods.pod("new", memory="1Gi", **{"memory-limit": "15Gi"}, **PARKS))
     with process(namespace, "new") as new, process(namespace, "old") as old:
         assert [new("allocate 7000"), new("allocate 1024")] == [0, OUT_OF_MEMORY]
