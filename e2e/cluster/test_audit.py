@@ -31,7 +31,7 @@ def test_a_program_without_the_shim_is_named_and_its_pod_evicted_once_over_budge
     for reason in ("GpuOverBudget", "GpuBudgetEviction"):
         (message,) = wait_until(lambda reason=reason: warnings(namespace, "over", reason), reason)
         assert held in message and "its budget is 1024 MiB" in message
-    (message,) = warnings(namespace, "within", "GpuBudgetUnenforced")
+    (message,) = wait_until(lambda: warnings(namespace, "within", "GpuBudgetUnenforced"), "the event")
     assert "(pid 1)" in message and not warnings(namespace, "within", "GpuOverBudget")
     metrics, within = plugin.metrics(), {"namespace": namespace.name, "pod": "within"}
     figures = ["unenforced", "over_budget", "used_bytes", "audited_bytes"]
@@ -41,7 +41,7 @@ def test_a_program_without_the_shim_is_named_and_its_pod_evicted_once_over_budge
         0,
         (256 + CONTEXT_MIB) * MIB,
     ]
-    assert metrics.value("gpuslice_evictions_total") == evictions + 1
+    plugin.await_metric("gpuslice_evictions_total", evictions + 1)
 
 
 def test_a_tampered_ledger_is_reported_and_spares_the_neighbours_figures(plugin, namespace, pods):
@@ -53,9 +53,9 @@ def test_a_tampered_ledger_is_reported_and_spares_the_neighbours_figures(plugin,
         )
         (message,) = wait_until(lambda: warnings(namespace, "tamperer", "GpuBudgetUnenforced"), "the event")
         assert "ledger was overwritten" in message
+        ours = {"namespace": namespace.name}
+        plugin.await_metric("gpuslice_pod_audited_bytes", (256 + CONTEXT_MIB) * MIB, **ours, pod="tamperer")
         metrics = plugin.metrics()
-    ours = {"namespace": namespace.name}
-    assert metrics.value("gpuslice_pod_audited_bytes", **ours, pod="tamperer") == (256 + CONTEXT_MIB) * MIB
     assert [
         metrics.value("gpuslice_pod_used_bytes", **ours, pod=pod) for pod in ("tamperer", "neighbour")
     ] == [None, 0]
@@ -68,7 +68,7 @@ def test_a_strangers_memory_lowers_what_its_card_offers_while_it_is_held(plugin,
         left = (8192 - 300 - 2048 - CONTEXT_MIB) // 256
         assert "outside every budget" in plugin.await_offer(WHOLE_CARD, left, WHOLE_CARD, WHOLE_CARD)[1]
         plugin.await_allocatable(3 * WHOLE_CARD + left)
-        assert plugin.metrics().value("gpuslice_card_stranger_bytes", card=card) == (2048 + CONTEXT_MIB) * MIB
+        plugin.await_metric("gpuslice_card_stranger_bytes", (2048 + CONTEXT_MIB) * MIB, card=card)
     plugin.await_offer(*[WHOLE_CARD] * 4)
     plugin.await_allocatable(4 * WHOLE_CARD)
 

@@ -7,7 +7,7 @@ from kit.cluster.install import CHART
 from kit.cluster.plugin import warnings
 from kit.commands import Refused, output
 from kit.paths import TOOLS
-from kit.waiting import wait_until
+from kit.waiting import wait_for, wait_until
 
 
 def may(install, *action):
@@ -89,7 +89,7 @@ def test_helm_3_installs_and_upgrades_it_and_either_helm_removes_it_whole(instal
             lambda: warnings(namespace, "early", "GpuBudgetMissing"), "the pod that came first to be told"
         )
         controller = install.pods("controller")[0]["metadata"]["name"]
-        assert install.namespace.metrics(controller).value("gpuslice_unpatched_pods") == 1
+        wait_for(lambda: install.namespace.metrics(controller).value("gpuslice_unpatched_pods"), 1)
         helm3("upgrade", "gpuslice", CHART, *values)
         namespace.start(pods.pod("p", memory="1Gi"))
         namespace.kubectl("delete", "pod", "p")

@@ -50,7 +50,8 @@ def test_the_guides_service_goes_first_and_weights_follow_an_edit_and_outlast_th
     wait_until(lambda: service_gets(0.85, 1), "the service to go first")
     assert namespace.status("training")["compute"]["held_seconds"] > 0
     status, edits = examples("guides/service-beside-training.md", "sh")
-    assert "the longest kernel or graph of a lower priority takes" in namespace.kubectl(*status.split()[1:])
+    line = "the longest kernel or graph of a lower priority takes"
+    wait_until(lambda: line in namespace.kubectl(*status.split()[1:]), line)
 
     for line in edits.splitlines():
         namespace.kubectl(*line.split()[1:])

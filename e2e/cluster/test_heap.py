@@ -39,5 +39,8 @@ def test_an_idle_program_far_below_its_limit_gives_its_heap_back(torch):
         (kib,) = re.findall(r"VmRSS:\s*(\d+)", torch.namespace.exec("p", "cat", "/proc/1/status"))
         return int(kib) >> 10
 
-    wait_until(lambda: resident_mib() <= 1.1 * mib["start"], "the heap to go back", patience=30)
-    assert torch.namespace.status("p")["counters"]["reclaims"]["trim"]["bytes"] >= 900 << 20
+    wait_until(lambda: resident_mib() <= 1.1 * mib["start"], "the heap to go back")
+    wait_until(
+        lambda: torch.namespace.status("p")["counters"]["reclaims"]["trim"]["bytes"] >= 900 << 20,
+        "it to be counted",
+    )

@@ -89,9 +89,8 @@ def test_terms_follow_edits_and_a_paused_pod_hears_who_needed_its_memory(namespa
         namespace.annotate("owner", "lend=true")
         wait_until(lambda: borrow("allocate 8192") == 0, "the edits to take effect")
         plugin.await_metric("gpuslice_pod_borrowed_bytes", guest()["borrowed"], pod="guest")
-        assert guest()["borrowed"] > 7 * GIB and plugin.metrics().value(
-            "gpuslice_pod_lent_bytes", pod="owner"
-        )
+        assert guest()["borrowed"] > 7 * GIB
+        wait_until(lambda: plugin.metrics().value("gpuslice_pod_lent_bytes", pod="owner"), "the loan to show")
 
         borrow("work")
         assert own("allocate 12288") == 0

@@ -14,7 +14,7 @@ from kit.cluster.prometheus import Prometheus
 from kit.cluster.witnesses import Witnesses
 from kit.paths import ROOT
 from kit.sizes import CARD_MIB, CONTEXT_MIB, MIB
-from kit.waiting import eventually, wait_until
+from kit.waiting import eventually, wait_for, wait_until
 from kit.worker import OUT_OF_MEMORY
 
 UNUSED = "Unused budget, and what to ask for"
@@ -155,10 +155,8 @@ def test_the_pod_that_ran_out_fires_its_alert_and_nothing_else_is_amiss(scene, p
         }
 
     eventually(fired)
-    plugins = prometheus.query(
-        'up{app_kubernetes_io_name="gpuslice", app_kubernetes_io_component="node"}', "node"
-    )
-    assert plugins == {("node1",): 1, ("node2",): 1}
+    plugins = 'up{app_kubernetes_io_name="gpuslice", app_kubernetes_io_component="node"}'
+    wait_for(lambda: prometheus.query(plugins, "node"), {("node1",): 1, ("node2",): 1})
 
 
 def test_the_docs_and_the_rules_name_the_metrics_that_there_are(scene, prometheus):

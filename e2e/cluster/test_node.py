@@ -10,7 +10,7 @@ from kit.cluster.plugin import RECORD, Plugin
 from kit.cluster.process import WORKLOAD, answers, fills_budget
 from kit.commands import Refused
 from kit.sizes import WHOLE_CARD
-from kit.waiting import wait_until
+from kit.waiting import wait_for, wait_until
 
 
 @contextmanager
@@ -50,7 +50,7 @@ def test_what_the_driver_reserves_is_not_offered(install, node):
 
 
 def test_pods_of_one_slice_count_each_get_their_own_plan_or_else_cards_that_fit(
-    install, namespace, pods, node
+    empty_cards, install, namespace, pods, node
 ):
     cards = node.uuids()
     gone = "GPU-00000000-0000-0000-0000-000000000000"
@@ -152,7 +152,7 @@ def test_an_ended_pods_folder_is_removed_and_a_running_pods_is_kept(namespace, p
     wait_until(lambda: len(node.pod_folders()) == 1, "one folder to be left")
     (folder,) = node.pod_folders()
     assert json.loads((folder / "grant/grant.json").read_text())["cards"][0]["bytes"] == 1280 << 20
-    assert [copy.name for copy in node.path("/var/lib/gpuslice/pairings").iterdir()] == [folder.name]
+    wait_for(lambda: [copy.name for copy in node.path("/var/lib/gpuslice/pairings").iterdir()], [folder.name])
     wait_until(lambda: not any(node.path("/run/gpuslice-pods/trash").iterdir()), "the trash to be emptied")
 
 
@@ -161,12 +161,16 @@ def test_a_grant_is_made_again_in_its_own_order_once_the_tmpfs_is_lost(install, 
     node = min(nodes, key=lambda node: node.uuids() == sorted(node.uuids()))
     namespace.start(pods.on(node.name).pod("p", memory="1Gi", cards="4"))
 
-    def orders():
-        grants = (json.loads((folder / "grant/grant.json").read_text()) for folder in node.pod_folders())
-        return [[card["uuid"] for card in grant["cards"]] for grant in grants if len(grant["cards"]) == 4]
+    def await_order():
+        def orders():
+            grants = (json.loads((folder / "grant/grant.json").read_text()) for folder in node.pod_folders())
+            return [[card["uuid"] for card in grant["cards"]] for grant in grants if len(grant["cards"]) == 4]
 
-    assert node.uuids() in orders()
+        # An earlier pod's folder may go while it is read.
+        assert wait_until(orders, "the grant", despite=FileNotFoundError) == [node.uuids()]
+
+    await_order()
     node.path("/run/gpuslice-pods/pods").rename(node.path("/run/gpuslice-pods/trash/lost"))
     install.namespace.kubectl("delete", "pod", install.plugin(node.name)["metadata"]["name"])
     install.await_serving()
-    assert set(map(tuple, orders())) == {tuple(node.uuids())}
+    await_order()

@@ -41,5 +41,5 @@ def test_a_wake_onto_a_card_that_a_stranger_has_filled_is_refused_and_later_succ
             assert outsider("fill") > 2048
             assert app("allocate 16") == OUT_OF_MEMORY
             assert namespace.status("p")["processes"][0]["state"] == "parked"
-        wait_until(lambda: app("allocate 16") == 0, "the card to have room", patience=10)
+        wait_until(lambda: app("allocate 16") == 0, "the card to have room")
         assert app("intact") == 2

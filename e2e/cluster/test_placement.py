@@ -153,7 +153,7 @@ def test_kubectl_gpuslice_shows_each_card_and_why_a_pod_waits(namespace, pods, k
         (own,) = namespace.status("p")["cards"]
         eventually(shows_both)
     reason = "huge  the pod needs 9216Mi on one card, and the largest room is 7680Mi"
-    assert reason in kubectl_gpuslice(kubeconfig)
+    wait_until(lambda: reason in kubectl_gpuslice(kubeconfig), reason)
 
 
 @pytest.fixture
@@ -163,10 +163,15 @@ def priority(namespace):
     namespace.kubectl("delete", "priorityclass", namespace.name)
 
 
+def names(namespace):
+    return {pod["metadata"]["name"] for pod in namespace.items("pods")}
+
+
 def test_a_higher_priority_preempts_when_that_makes_room(namespace, pods, priority):
     place(namespace, pods.pod("low", memory="5Gi", cards="4"))
     place(namespace, pods.pod("high", memory="6Gi", cards="2"), priorityClassName=priority)
-    assert [pod["metadata"]["name"] for pod in namespace.items("pods")] == ["high"]
+    # A victim's room is free once it has ended, which is before it is deleted.
+    wait_for(lambda: names(namespace), {"high"})
 
 
 def test_one_unprotected_pod_is_evicted_for_room_on_a_card_and_its_replacement_waits(
@@ -179,16 +184,13 @@ def test_one_unprotected_pod_is_evicted_for_room_on_a_card_and_its_replacement_w
     namespace.kubectl("create", "poddisruptionbudget", "b", "--selector=app=guarded", "--min-available=1")
     namespace.create(deployment(pods.pod("web", memory="5Gi"), replicas=2))
     namespace.kubectl("rollout", "status", "--timeout=90s", "deployment/web")
-    before = {pod["metadata"]["name"] for pod in namespace.items("pods")}
+    before = names(namespace)
 
     place(namespace, pods.pod("high", memory="6Gi"), priorityClassName=priority)
 
-    # Its room is free once it has ended, which is before it is deleted.
-    (victim,) = wait_until(
-        lambda: before - {pod["metadata"]["name"] for pod in namespace.items("pods")}, "a pod to be deleted"
-    )
+    (victim,) = wait_until(lambda: before - names(namespace), "a pod to be deleted")
     assert victim.startswith("web")
-    events = namespace.items("events", "--field-selector=reason=Preempted")
+    events = wait_until(lambda: namespace.items("events", "--field-selector=reason=Preempted"), "the event")
     assert [event["involvedObject"]["name"] for event in events] == [victim]
 
 
@@ -233,8 +235,6 @@ def test_other_values_and_a_listed_scheduler_that_reaches_the_standby(
     """One change of the values serves all, as it takes long."""
     values = ["scheduler.policy=spread", "scheduler.maxLimitRatio=1", "pods.lend=true"]
     with install.values(*values, "scheduler.others.callingExtender={hub}"):
-        controllers = "--selector=app.kubernetes.io/component=controller"
-        wait_until(lambda: len(install.namespace.items("pods", controllers)) == 2, "the old replicas to end")
         _, standby = replicas(install)
         url = f"https://{standby['status']['podIP']}:8444"
         secret = wait_until(

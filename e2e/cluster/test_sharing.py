@@ -56,7 +56,7 @@ def test_two_containers_share_their_pods_budget(namespace, pods):
         with process(namespace, "p", "a") as first:
             assert first("allocate 1792") == 0
             assert second("allocate 1280") == OUT_OF_MEMORY
-        wait_until(lambda: second("allocate 1280") == 0, "the first one's memory to be free", patience=10)
+        wait_until(lambda: second("allocate 1280") == 0, "the first one's memory to be free")
 
 
 def test_an_idle_container_makes_room_for_another_and_keeps_its_data(namespace, pods):
