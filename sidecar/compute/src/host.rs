@@ -60,7 +60,8 @@ struct Socket {
 
 impl Host {
     /// Brings the rosters of the `chosen` cards up to date, and answers the pods for a fifth of a second. It must
-    /// be called again at once. A pod that fails is left to the driver's time slices, and its error is returned.
+    /// be called again at once, unless it [is idle](Self::is_idle). A pod that fails is left to the driver's time
+    /// slices, and its error is returned.
     pub fn round(&mut self, guests: &[Guest], mut chosen: impl FnMut(CardUuid) -> bool) -> io::Result<()> {
         let mut cards: BTreeMap<CardUuid, Vec<(PathBuf, Member)>> = BTreeMap::new();
         for Guest { folder, grant } in guests {
@@ -84,6 +85,11 @@ impl Host {
             self.answer(left);
         }
         outcomes.into_iter().collect()
+    }
+
+    /// Whether no card's pods contend. The next round can then wait until the pods or their terms change.
+    pub fn is_idle(&self) -> bool {
+        self.cards.is_empty()
     }
 
     fn answer(&self, limit: Duration) {

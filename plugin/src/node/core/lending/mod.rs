@@ -21,7 +21,7 @@ use crate::node::options::Options;
 
 /// Starts arbiters as they are needed, and stirs them when their pods change.
 pub async fn keep(core: &Arc<Core>, options: &Options) -> anyhow::Result<()> {
-    let (changed, mut findings) = (core.store().changed.clone(), core.findings.subscribe());
+    let (mut pods, mut findings) = (core.store().changed.subscribe(), core.findings.subscribe());
     let mut stirs = BTreeMap::<CardUuid, PathBuf>::new();
     loop {
         for card in arbitrated_cards(core) {
@@ -34,7 +34,7 @@ pub async fn keep(core: &Arc<Core>, options: &Options) -> anyhow::Result<()> {
         let someone_waits =
             async { while findings.changed().await.is_ok() && !has_waiter(&findings.borrow_and_update()) {} };
         tokio::select! {
-            () = changed.notified() => {}
+            _ = pods.changed() => {}
             () = someone_waits => {}
         }
     }

@@ -6,14 +6,13 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use anyhow::Context;
 use gpuslice_api::names::{ANNOTATION_PREFIX, SLICES_RESOURCE};
 use gpuslice_api::{Allowance, Bytes, Folder, Grant};
 use gpuslice_ledger::{announce_grant, now};
 use gpuslice_lending::LEASE;
-use tokio::sync::Notify;
+use tokio::sync::watch;
 
 use super::pairing::{Ids, Pairing};
 use super::{files, slice, trash};
@@ -45,8 +44,8 @@ pub struct Store {
     build: String,
     /// Whether some folder could not be read.
     has_unread: bool,
-    /// Rung when a pod comes or goes, or its terms change.
-    pub changed: Arc<Notify>,
+    /// Sent when a pod comes or goes, or its terms change.
+    pub changed: watch::Sender<()>,
 }
 
 impl Store {
@@ -143,7 +142,7 @@ impl Store {
         let entry = Entry { folder: folder.clone(), pairing, grant, pod: None, held: false };
         self.back_up(&entry);
         self.entries.push(entry);
-        self.changed.notify_one();
+        self.changed.send_replace(());
         Ok(folder)
     }
 
@@ -178,7 +177,7 @@ impl Store {
             self.entries[place].grant = entry.grant.clone();
             // Its processes look for a new grant by themselves too, only later.
             let _ = announce_grant(&Folder::at(&entry.folder).ledger_file(), std::iter::empty());
-            self.changed.notify_one();
+            self.changed.send_replace(());
         }
         if self.entries[place].pairing != entry.pairing {
             save(&entry.folder.join(PAIRING_FILE), &entry.pairing).context("cannot store the pairing")?;
@@ -192,7 +191,7 @@ impl Store {
     pub fn remove(&mut self, folder: &Path) -> std::io::Result<()> {
         trash::discard(folder, &self.trash)?;
         let removed: Vec<Entry> = self.entries.extract_if(.., |entry| entry.folder == folder).collect();
-        self.changed.notify_one();
+        self.changed.send_replace(());
         // A copy that stays is removed at the next start.
         removed.iter().for_each(|entry| drop(fs::remove_file(self.copy_of(entry))));
         Ok(())
