@@ -4,43 +4,15 @@ from __future__ import annotations
 
 import torch
 import torchvision
+from decoder import decoder_of
 from passes import serve_passes
-from torch import Tensor, nn
-
-WIDTH = 512
-HEADS = 8
-LAYERS = 12
-VOCABULARY = 4096
-CONTEXT = 64
-
-
-class DecoderLayer(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.project = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
-        self.merge = nn.Linear(WIDTH, WIDTH)
-        self.feed = nn.Sequential(
-            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 2 * WIDTH), nn.GELU(), nn.Linear(2 * WIDTH, WIDTH)
-        )
-        self.keys, self.values = torch.randn(2, 1, HEADS, CONTEXT, WIDTH // HEADS)
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        query, key, value = self.project(hidden).view(3, 1, HEADS, 1, -1)
-        # Always the last position, so that every pass does the same work.
-        self.keys[:, :, -1:] = key
-        self.values[:, :, -1:] = value
-        attended = nn.functional.scaled_dot_product_attention(query, self.keys, self.values)
-        hidden = hidden + self.merge(attended.reshape(1, WIDTH))
-        return hidden + self.feed(hidden)
-
 
 torch.set_grad_enabled(False)
 torch.manual_seed(0)
 with torch.device("cuda"):
     classifier = torchvision.models.resnet50().eval()
     image = torch.randn(1, 3, 224, 224)
-    layers = [DecoderLayer() for _ in range(LAYERS)]
-    decoder = nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), *layers, nn.Linear(WIDTH, VOCABULARY)).eval()
+    decoder = decoder_of(layers=12, width=512, heads=8, inner=1024, context=64, words=4096)
     token = torch.zeros(1, dtype=torch.int64)
 
 serve_passes(

@@ -9,14 +9,12 @@ import time
 from typing import Callable
 
 import torch
+from decoder import decoder_of
 from talk import Reply, serve
-from torch import Tensor, nn
+from torch import nn
 
 # Requests a second, at random moments.
 RATE = 50
-WIDTH = 2048
-HEADS = 16
-CONTEXT = 256
 
 Step = Callable[[], object]
 
@@ -76,25 +74,6 @@ def trainer() -> None:
     serve(capture, start, stop)
 
 
-class DecoderLayer(nn.Module):
-    def __init__(self) -> None:
-        super().__init__()
-        self.project = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
-        self.merge = nn.Linear(WIDTH, WIDTH)
-        self.feed = nn.Sequential(
-            nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 4 * WIDTH), nn.GELU(), nn.Linear(4 * WIDTH, WIDTH)
-        )
-        self.keys, self.values = torch.randn(2, 1, HEADS, CONTEXT, WIDTH // HEADS, dtype=torch.bfloat16)
-
-    def forward(self, hidden: Tensor) -> Tensor:
-        query, key, value = self.project(hidden).view(3, 1, HEADS, 1, -1)
-        self.keys[:, :, -1:] = key
-        self.values[:, :, -1:] = value
-        attended = nn.functional.scaled_dot_product_attention(query, self.keys, self.values)
-        hidden = hidden + self.merge(attended.reshape(1, WIDTH))
-        return hidden + self.feed(hidden)
-
-
 def service() -> None:
     """ResNet-50 at batch 1, and a decoder of 1.3 billion parameters. Each is eager, and a graph."""
     import torchvision
@@ -105,8 +84,7 @@ def service() -> None:
         torch.randn(1, 3, 224, 224),
         torch.zeros(1, 1000),
     )
-    layers = [DecoderLayer() for _ in range(24)]
-    decoder = nn.Sequential(nn.Embedding(32000, WIDTH), *layers, nn.Linear(WIDTH, 32000)).bfloat16().eval()
+    decoder = decoder_of(layers=24, width=2048, heads=16, inner=8192, context=256, words=32000).bfloat16()
     token = torch.zeros(1, dtype=torch.int64)
     torch.set_default_device(None)
     steps: list[Step] = [
