@@ -53,13 +53,14 @@ node:
     limits: {memory: 128Mi}
   # The port of the plugin's /metrics.
   metricsPort: 19478
-  # A pod that holds more than its budget, as a static binary can, always gets an event and a metric.
+  # A pod that holds more than its limit, as a static binary can, always gets an event and a metric. The limit is
+  # its budget, unless it has a memory-limit.
   audit:
     # Whether to map the cards' processes to pods. It puts the plugin in the host's pid namespace.
     enabled: true
     # Whether such a pod is also evicted, through the Eviction API.
     evict: false
-    # How long it must stay over its budget first.
+    # How long it must stay over its limit first.
     grace: 60s
   # How long a borrower may take to give memory back to a waiting owner, plus a second for each GiB. Then it is deleted.
   returnWithin: 20s

@@ -17,7 +17,7 @@ use crate::port;
 use crate::status::{self, STATES};
 
 const AWAY: Figure<Usage> =
-    ("away_bytes", "What shrunk and parked processes gave back, and need again to wake.", |usage| {
+    ("away_bytes", "What shrunk, swapped and parked processes gave back, and need again to wake.", |usage| {
         usage.away.get() as f64
     });
 

@@ -19,7 +19,7 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.namespace }}/{{ $labels.pod }} holds more than its budget on {{ $labels.card }}."
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} holds more than its limit on {{ $labels.card }}."
           description: Its neighbours may run out. Delete it, or set the chart's node.audit.evict.
       - alert: GpuslicePodUnenforced
         expr: max by (namespace, pod) (gpuslice_pod_unenforced) == 1

@@ -35,7 +35,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical, namespace: "n", pod: lasting, card: GPU-1}
             exp_annotations:
-              summary: n/lasting holds more than its budget on GPU-1.
+              summary: n/lasting holds more than its limit on GPU-1.
               description: Its neighbours may run out. Delete it, or set the chart's node.audit.evict.
 
   - name: a pod without the shim fires after five minutes

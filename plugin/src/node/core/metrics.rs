@@ -103,7 +103,7 @@ impl Page {
                 figures.extend(Usage::FIGURES.map(|(name, help, read)| (name, help, read(usage))));
                 figures.push((
                     "parked_bytes",
-                    "What shrunk and parked processes need again to wake.",
+                    "What shrunk, swapped and parked processes need again to wake.",
                     size(usage.away),
                 ));
             }
