@@ -47,6 +47,6 @@ def cuda_program(source: str, *options: object) -> Path:
     return compiled("nvcc", CUDA_PROGRAMS / f"{source}.cu", "-O2", "-arch=native", *options)
 
 
-def slowed(function: str, ms: int) -> dict[str, str]:
+def slowed(function: str, ms: int, *options: str) -> dict[str, str]:
     """The variables under which a function of the driver is that much slower."""
-    return {"LD_AUDIT": str(build("slowed", *SHARED, f'-DNAME="{function}"', f"-DMS={ms}"))}
+    return {"LD_AUDIT": str(build("slowed", *SHARED, f'-DNAME="{function}"', f"-DMS={ms}", *options))}

@@ -115,6 +115,15 @@ def test_a_pause_past_max_pause_is_out_of_memory_and_loses_nothing(machine):
     assert wait_until(lambda: borrower.read(borrowed), "room", despite=OutOfMemory) == 7
 
 
+def test_the_call_after_a_pause_has_run_out_waits_only_for_max_wait_so_a_program_can_end(machine):
+    owner = machine.run(**OWNER)
+    run, borrower, borrowed = borrow(machine, max_pause="300ms", max_wait="6s")
+    owner.busy_worker(5 * GIB)
+    assert borrower.code("cuMemcpyDtoH_v2", OUT, borrowed, 4) == OUT_OF_MEMORY
+    run.set(max_pause=FOREVER)
+    assert borrower.code("cuMemcpyDtoH_v2", OUT, borrowed, 4) == OUT_OF_MEMORY
+
+
 def test_busy_borrowers_that_do_not_fit_together_take_turns(machine):
     workers = []
     for _ in range(2):

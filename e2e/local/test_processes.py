@@ -1,6 +1,7 @@
 """Kills, forks and execs: a charge lasts exactly as long as its process's memory does."""
 
 import pytest
+from kit.compiler import slowed
 from kit.sizes import BUDGET, CONTEXT, GIB, MIB
 from kit.waiting import wait_for
 from kit.worker import OUT, OutOfMemory
@@ -38,6 +39,13 @@ def test_a_forked_childs_exit_leaves_its_parents_charge(fenced):
     with pytest.raises(OutOfMemory):
         parent.allocate(GIB)
     assert fenced.await_exact() == CONTEXT + GIB
+
+
+def test_a_fork_waits_until_the_shim_has_started_nvml(fenced):
+    """NVML takes glibc's lock on the exit handlers as it starts. A child that inherited it could not exit."""
+    parent = fenced.worker(env=slowed("nvmlInit_v2", 1500, "-DTELLS"))
+    parent.do("""fork("os.write(2, b'forked' + bytes([10]))")""")
+    wait_for(lambda: parent.errors, "nvmlInit_v2 returned\nforked\n")
 
 
 def test_a_child_that_is_forked_before_cuda_starts_is_charged_in_its_own_name(fenced):

@@ -65,6 +65,17 @@ def test_a_killed_sidecar_is_started_again_and_reclaims(run):
     assert run.machine.held_by(idle) < GIB and run.machine.peak() <= BUDGET
 
 
+def test_no_sidecar_is_started_again_for_a_folder_that_holds_only_another_runs_pipe(run):
+    sidecar, folder = run.sidecar(), Path(run.folder)
+    os.kill(sidecar, signal.SIGSTOP)
+    shutil.rmtree(folder)
+    folder.mkdir()
+    os.mkfifo(folder / "pipe")
+    os.kill(sidecar, signal.SIGKILL)
+    wait_for(lambda: servants(run.folder, "keep") + servants(run.folder, "sidecar"), [])
+    shutil.rmtree(folder)
+
+
 def test_a_sidecar_can_print_far_more_than_a_pipe_holds(run):
     sidecar = run.sidecar()
     run.machine.output("dd", "if=/dev/zero", f"of=/proc/{sidecar}/fd/2", "bs=1M", "count=4")

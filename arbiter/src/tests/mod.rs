@@ -92,6 +92,17 @@ fn a_turn_is_long_beside_the_time_that_a_borrower_takes_to_come_back() {
 }
 
 #[test]
+fn a_borrower_that_needs_a_lenders_immovable_memory_is_denied_and_not_kept_waiting() {
+    for (fixed, standing) in [(0, Standing::Served), (6, Standing::Denied)] {
+        let mut world = world(vec![borrower(2, 16), lender(8)], &[0, 6]);
+        (world.pods[1].fixed, world.pods[1].is_working) = (gib(fixed), false);
+        world.pods[0].work(gib(12));
+        world.run(2.0);
+        assert_eq!(world.pods[0].bounds.standing(world.now), standing);
+    }
+}
+
+#[test]
 fn a_budget_that_is_not_lent_is_never_touched() {
     let world = world(vec![borrower(2, 16), Pod::new(gib(8), None)], &[9]);
     assert_eq!((world.used(), world.pods[0].bounds.allowance.standing), (vec![0, 0], Standing::Denied));

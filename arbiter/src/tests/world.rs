@@ -34,6 +34,8 @@ pub struct Pod {
     pub is_working: bool,
     pub fault: Fault,
     pub used: Bytes,
+    /// The part of that which nothing can move.
+    pub fixed: Bytes,
     /// How long the driver takes to give it memory, and what it has counted but not yet got.
     pub latency: Duration,
     pub arriving: (Bytes, Duration),
@@ -90,6 +92,8 @@ impl Pod {
         let asks = self.is_working && self.fault == Fault::None;
         let report = Report {
             used: if self.fault == Fault::Lying { Bytes::ZERO } else { self.used },
+            fixed: self.fixed,
+            slow: self.fixed,
             in_transit: self.arriving.0,
             is_moving: !self.arriving.0.is_zero(),
             wanted: if asks { self.size - self.used } else { Bytes::ZERO },
