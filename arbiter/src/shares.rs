@@ -36,7 +36,7 @@ pub fn queue(claims: &[Claim]) -> Vec<usize> {
 }
 
 /// The pods in the order in which they keep what they hold.
-fn keepers(claims: &[Claim]) -> Vec<usize> {
+fn retention_order(claims: &[Claim]) -> Vec<usize> {
     let mut pods = queue(claims);
     pods.sort_by_key(|pod| {
         let claim = &claims[*pod];
@@ -50,26 +50,26 @@ pub fn divide(pool: Bytes, claims: &[Claim]) -> Vec<Share> {
     let shares: Vec<Share> =
         claims.iter().map(|claim| Share { bytes: claim.own(), ..Share::default() }).collect();
     let left = pool - shares.iter().map(|share| share.bytes).sum();
-    let (mut division, keepers) = (Division { claims, shares, left }, keepers(claims));
-    division.offer(&keepers, |claim| claim.fixed);
+    let (mut division, in_order) = (Division { claims, shares, left }, retention_order(claims));
+    division.offer(&in_order, |claim| claim.fixed);
     division.admit_busy_borrowers(pool);
     if claims.iter().any(|claim| claim.is_busy) && claims.iter().any(|claim| claim.need > claim.memory) {
         division.left -= HEADROOM;
     }
     division.admit_lesser_needs();
     // Then what is lying on the card: what only a park would move, what is within budgets, and the rest.
-    division.offer(&keepers, |claim| claim.slow.min(claim.memory));
-    division.offer(&keepers, |claim| claim.used.min(claim.memory));
-    division.offer(&keepers, |claim| claim.used);
+    division.offer(&in_order, |claim| claim.slow.min(claim.memory));
+    division.offer(&in_order, |claim| claim.used.min(claim.memory));
+    division.offer(&in_order, |claim| claim.used);
     // Then room that nobody is using. Lenders keep what they have before any gets more, as each change is a write.
-    let mut busy = keepers.clone();
+    let mut busy = in_order.clone();
     busy.retain(|pod| claims[*pod].is_busy && division.shares[*pod].bytes >= claims[*pod].need);
     division.offer(&busy, |claim| match claim.is_waiting && claim.borrows {
         true => claim.need + SLACK,
         false => claim.allowed.min(claim.need + SLACK),
     });
-    division.offer(&keepers, |claim| claim.allowed.min(claim.memory));
-    division.offer(&keepers, |claim| claim.memory);
+    division.offer(&in_order, |claim| claim.allowed.min(claim.memory));
+    division.offer(&in_order, |claim| claim.memory);
     division.offer(&busy, |claim| claim.allowed);
     division.shares
 }

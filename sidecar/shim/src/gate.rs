@@ -38,7 +38,7 @@ struct Local {
     /// Its counters. The stubs read this, at offset 0.
     thread: Cell<Option<&'static Thread>>,
     /// It is moving the process's memory, so a closed gate is no obstacle to it.
-    keeper: Cell<bool>,
+    bypasses: Cell<bool>,
 }
 
 per_thread!(fn local() -> Local = "gpuslice_gate");
@@ -224,7 +224,7 @@ pub fn try_enter(lane: Lane) -> Option<Inside> {
     let before = count.entered.load(Relaxed);
     count.entered.store(before.wrapping_add(1), Relaxed);
     compiler_fence(SeqCst);
-    if lane.is_closed() && !local.keeper.get() {
+    if lane.is_closed() && !local.bypasses.get() {
         count.entered.store(before, Relaxed);
         return None;
     }
@@ -252,10 +252,10 @@ impl Drop for Absence {
 }
 
 /// Runs `work` as a thread that may pass a closed gate.
-pub fn as_keeper<T>(work: impl FnOnce() -> T) -> T {
-    let before = local().keeper.replace(true);
+pub fn bypassing<T>(work: impl FnOnce() -> T) -> T {
+    let before = local().bypasses.replace(true);
     let result = work();
-    local().keeper.set(before);
+    local().bypasses.set(before);
     result
 }
 

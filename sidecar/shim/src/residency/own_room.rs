@@ -89,7 +89,7 @@ fn step_aside<'a>(
         os::within(STILLNESS, || park::if_idle(accounting, || true) != Outcome::Busy);
         accounting.pod.ledger.count_reclaim(Step::Park, before - accounting.charged());
     }
-    let _keeper = quiet::keep();
+    let _move_lock = quiet::lock_moves();
     drop(absence);
-    gate::as_keeper(come_back)
+    gate::bypassing(come_back)
 }

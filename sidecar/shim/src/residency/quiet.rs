@@ -18,18 +18,18 @@ use crate::os::{self, Leaked, lock};
 const DRAIN: Duration = Duration::from_millis(50);
 
 /// Held by the one thread that is moving the process's memory.
-static KEEPER: Leaked<Mutex<()>> = Leaked::new();
+static MOVE_LOCK: Leaked<Mutex<()>> = Leaked::new();
 /// A sweep is freeing card memory, which synchronizes the card and would break a capture.
 pub static FREEING: AtomicBool = AtomicBool::new(false);
 
 pub fn after_fork() {
-    KEEPER.forget();
+    MOVE_LOCK.forget();
     FREEING.store(false, SeqCst);
 }
 
 /// Waits for whoever is moving the process's memory, and keeps others from doing so.
-pub fn keep() -> MutexGuard<'static, ()> {
-    lock(KEEPER.get_or_default())
+pub fn lock_moves() -> MutexGuard<'static, ()> {
+    lock(MOVE_LOCK.get_or_default())
 }
 
 /// Runs `work` with `lanes` closed, if the process is idle and has no call or queued work in flight.
@@ -56,7 +56,7 @@ pub fn while_quiet(
 
 /// Runs `work` with `lanes` closed and nobody inside them, unless a capture is open.
 pub fn while_closed(accounting: &Accounting, lanes: &[Lane], work: impl FnOnce() -> Outcome) -> Outcome {
-    let Ok(_keeper) = KEEPER.get_or_default().try_lock() else { return Outcome::Busy };
+    let Ok(_move_lock) = MOVE_LOCK.get_or_default().try_lock() else { return Outcome::Busy };
     let place = accounting.books().residency.place();
     match place {
         Place::Card => {}
@@ -71,7 +71,7 @@ pub fn while_closed(accounting: &Accounting, lanes: &[Lane], work: impl FnOnce()
         // Even asking about a stream could break a capture.
         Outcome::Blocked
     } else {
-        gate::as_keeper(work)
+        gate::bypassing(work)
     };
     gate::open(Reason::Reclaim);
     outcome

@@ -24,8 +24,8 @@ fn enter_closed(lane: Lane) -> Result<Inside> {
     let mut deadline = None;
     loop {
         hold::sit_out(lane);
-        let keeper = quiet::keep();
-        let entered = gate::as_keeper(|| {
+        let move_lock = quiet::lock_moves();
+        let entered = gate::bypassing(|| {
             let needs_stacks =
                 || accounting.cards.iter().any(|card| shrink::is_needed_back(accounting, card));
             let is_away = {
@@ -40,9 +40,9 @@ fn enter_closed(lane: Lane) -> Result<Inside> {
             }
             gate::try_enter(lane).map(Ok).ok_or(Failure::NOT_INITIALIZED)
         })?;
-        drop(keeper);
+        drop(move_lock);
         match entered {
-            // A keeper passes any closed gate, and a hold may have begun meanwhile.
+            // That bypassed any closed gate, and a hold may have begun meanwhile.
             Ok(_) if hold::applies_to(lane) => {}
             Ok(inside) => return Ok(inside),
             Err(size) => pause::while_waiting(accounting, size),
