@@ -6,6 +6,7 @@
 //! guess against the kubelet's own account. The [`survey`] turns the cards and the audit into the [`offer`].
 
 mod driver;
+mod garbage;
 mod handover;
 mod kubelet;
 mod offer;
@@ -16,7 +17,6 @@ mod resource;
 mod rivals;
 mod service;
 mod survey;
-mod sweep;
 
 use std::sync::Arc;
 

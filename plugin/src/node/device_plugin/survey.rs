@@ -9,13 +9,13 @@ use tokio::task::{JoinHandle, spawn_blocking};
 use tokio::time::{sleep, timeout};
 
 use super::Node;
+use super::garbage::GarbageCollector;
 use super::kubelet::Foreign;
 use super::kubelet::Holder;
 use super::offer::{Claims, Offer};
 use super::owners;
 use super::resource::Resource;
 use super::rivals::Rivals;
-use super::sweep::Sweep;
 use crate::complaint::Complaint;
 use crate::node::core::api::Pods;
 use crate::node::core::usage::Usage;
@@ -28,7 +28,8 @@ const SETTLE: Duration = Duration::from_millis(100);
 
 /// Surveys for ever, unless the slices are too many to offer. `own_pod` is the pod that the plugin runs in.
 pub async fn keep(node: &Node, own_pod: Option<&str>) -> anyhow::Result<()> {
-    let (mut claims, mut rivals, mut sweep) = (Claims::default(), Rivals::default(), Sweep::default());
+    let (mut claims, mut rivals, mut collector) =
+        (Claims::default(), Rivals::default(), GarbageCollector::default());
     let (mut deaf, mut untidy) = (Complaint::default(), Complaint::default());
     let (mut emptying, mut heard, mut builds) = (None, false, None);
     let mut usage = Usage::default();
@@ -42,7 +43,8 @@ pub async fn keep(node: &Node, own_pod: Option<&str>) -> anyhow::Result<()> {
                 heard = true;
                 deaf.clear();
                 claims.held = holders.iter().flat_map(|holder| holder.slices.iter().cloned()).collect();
-                let tidied = identify(node, &holders).and(sweep.run(&mut node.core.store(), &holders, now));
+                let tidied =
+                    identify(node, &holders).and(collector.run(&mut node.core.store(), &holders, now));
                 let tidied = tidied.and(prune(node, &mut builds));
                 match tidied.and(empty_trash(node, &mut emptying).await) {
                     Ok(()) => untidy.clear(),
@@ -51,7 +53,7 @@ pub async fn keep(node: &Node, own_pod: Option<&str>) -> anyhow::Result<()> {
             }
             Err(error) => {
                 deaf.raise(format!("going by the last list of pods: {error:#}"));
-                sweep.forget();
+                collector.forget();
             }
         }
         // Until the kubelet has answered once, a card may be another plugin's.

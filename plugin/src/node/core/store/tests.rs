@@ -94,8 +94,8 @@ fn a_reboot_brings_back_the_folders_that_were_not_removed() {
 fn the_copies_catch_up_with_a_build_that_kept_none() {
     let root = tempfile::tempdir().unwrap();
     let mut store = open(&root);
-    let (swept_by_it, made_by_it) = (create(&mut store, 0), create(&mut store, 1));
-    fs::remove_dir_all(swept_by_it).unwrap();
+    let (removed_by_it, made_by_it) = (create(&mut store, 0), create(&mut store, 1));
+    fs::remove_dir_all(removed_by_it).unwrap();
     fs::remove_file(store.copy_of(&store.entries()[1])).unwrap();
     assert_eq!(folders(&open(&root)), [&made_by_it]);
     fs::remove_dir_all(root.path().join("tmpfs")).unwrap();

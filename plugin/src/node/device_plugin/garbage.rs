@@ -16,9 +16,9 @@ const GRACE: Duration = Duration::from_secs(10);
 
 /// The folders that had no owner in the last list, and since when.
 #[derive(Default)]
-pub struct Sweep(BTreeMap<PathBuf, Instant>);
+pub struct GarbageCollector(BTreeMap<PathBuf, Instant>);
 
-impl Sweep {
+impl GarbageCollector {
     pub fn run(&mut self, store: &mut Store, holders: &[Holder], now: Instant) -> anyhow::Result<()> {
         let unowned = owners::unowned(store.entries(), holders).into_iter();
         self.0 =
@@ -49,10 +49,10 @@ mod tests {
         let folder = create(&mut store, 0);
         let slices = store.entries()[0].pairing.slices.clone();
         let holders = [Holder { pod: "p".into(), slices, ..Holder::default() }];
-        let (mut sweep, mut now) = (Sweep::default(), Instant::now());
+        let (mut collector, mut now) = (GarbageCollector::default(), Instant::now());
         listed.map(|listed| {
             now += GRACE / 2;
-            sweep.run(&mut store, &holders[..listed.into()], now).unwrap();
+            collector.run(&mut store, &holders[..listed.into()], now).unwrap();
             folder.exists()
         })
     }
