@@ -97,7 +97,7 @@ pub fn create() -> Result<TempDir> {
         .context("cannot make a folder in /dev/shm or in TMPDIR; point TMPDIR at one that you can write")
 }
 
-/// Whether any process has a seat in the run, or was started in it and may yet ask for one. The executor
+/// Whether any process has a slot in the run, or was started in it and may yet ask for one. The executor
 /// only serves the others.
 pub fn has_members(pod: &Pod) -> bool {
     let entry = [FOLDER_VARIABLE.as_bytes(), b"=", pod.folder.root().as_os_str().as_bytes()].concat();

@@ -8,7 +8,7 @@ use std::io::ErrorKind;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use crate::layout::Slot;
-use crate::{Ledger, Seat, account, sys};
+use crate::{Ledger, OwnSlot, account, sys};
 
 /// What is known of a slot's lock. The numbers are part of the format.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +33,7 @@ impl Lock {
     }
 }
 
-impl Seat {
+impl OwnSlot {
     /// Has this process's charges outlast it for as long as any child that it forks from now on.
     pub fn bequeath(self) -> std::io::Result<()> {
         sys::lock_until_exec(&File::open(&self.ledger.1.path)?, self.index())?;

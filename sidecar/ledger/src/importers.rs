@@ -4,13 +4,13 @@ use std::sync::atomic::Ordering::Acquire;
 use std::time::Duration;
 
 use crate::layout::Slot;
-use crate::{Blocker, Flags, Seat, now, sys};
+use crate::{Blocker, Flags, OwnSlot, now, sys};
 
 /// How long an importer gets to answer. It may be stopped.
 const PATIENCE: Duration = Duration::from_millis(150);
 const POLL: Duration = Duration::from_micros(200);
 
-impl Seat {
+impl OwnSlot {
     /// Publishes that the charges include all that NVML showed at `time`.
     pub fn set_measured(self, time: Duration) {
         self.slot.measured.set(time);

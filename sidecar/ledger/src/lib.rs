@@ -1,6 +1,6 @@
 //! A pod's account of card memory, in a file that all of its processes map.
 //!
-//! The [`Ledger`] has one slot for each process. A process's shim holds a [`Seat`] there, through which
+//! The [`Ledger`] has one slot for each process. A process's shim holds its [`OwnSlot`], through which
 //! it charges memory, waits for room and takes orders. The sidecar reads [`Snapshot`]s and gives the
 //! orders. Nobody locks anything: every step is one atomic write that leaves the ledger valid, so any
 //! process may be killed or stopped at any instruction.
@@ -20,9 +20,9 @@ mod ladder;
 mod layout;
 mod life;
 mod orders;
+mod own_slot;
 mod reader;
 mod reaper;
-mod seat;
 mod snapshot;
 mod stat;
 mod summary;
@@ -38,8 +38,8 @@ pub use holding::Holding;
 pub use ladder::{Frees, Idle, LADDER, PARK_IDLE, Rule, SHRINK_IDLE, Undo};
 pub use layout::MAX_PROCESSES;
 pub use orders::{Order, Pending};
+pub use own_slot::OwnSlot;
 pub use reader::{Reader, announce_grant};
-pub use seat::Seat;
 pub use snapshot::{ACTIVE, Process, Snapshot, is_stray};
 pub use stat::Stat;
 pub use summary::{Figure, Loan, Summary, Usage};

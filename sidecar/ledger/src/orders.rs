@@ -9,7 +9,7 @@ use std::time::Duration;
 use gpuslice_api::Bytes;
 
 use crate::layout::Slot;
-use crate::{Ledger, Outcome, Seat, Step, now, sys};
+use crate::{Ledger, Outcome, OwnSlot, Step, now, sys};
 
 const MAX_IDLE_MILLIS: u64 = 0xff_ffff;
 
@@ -63,7 +63,7 @@ impl Ledger {
     }
 }
 
-impl Seat {
+impl OwnSlot {
     /// The order that awaits this process's reply.
     pub fn pending(self) -> Option<Pending> {
         pending(self.slot)

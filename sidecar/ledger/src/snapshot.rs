@@ -9,8 +9,8 @@ use crate::heirs::Lock;
 use crate::layout::Slot;
 use crate::life::{Life, Phase};
 use crate::{
-    Arrival, Blocker, Flags, Holding, Kind, LADDER, Ledger, Note, Outcome, Pending, Rule, Seat, State, Step,
-    Undo, Want, account, now, orders, wants,
+    Arrival, Blocker, Flags, Holding, Kind, LADDER, Ledger, Note, Outcome, OwnSlot, Pending, Rule, State,
+    Step, Undo, Want, account, now, orders, wants,
 };
 
 /// A process is called active for this long after a CUDA call, and idle after that.
@@ -134,7 +134,7 @@ impl Snapshot {
     }
 }
 
-impl Seat {
+impl OwnSlot {
     /// What the ladder could be counted on to take from the other processes on `card`, if this one asked now.
     pub fn reclaimable(self, card: usize) -> Bytes {
         let (ledger, now, setting) = (self.ledger, now(), self.ledger.pacing().reclaim);

@@ -8,7 +8,7 @@ use std::time::Duration;
 use gpuslice_api::Bytes;
 
 use crate::layout::{Slot, micros};
-use crate::{Ledger, Seat, State, now, sys};
+use crate::{Ledger, OwnSlot, State, now, sys};
 
 const LEASE: Duration = Duration::from_millis(200);
 const RETRIES: u32 = 1;
@@ -118,7 +118,7 @@ impl Ledger {
     }
 }
 
-impl Seat {
+impl OwnSlot {
     /// Joins the queue with `want`, whose ticket is ignored, and returns the ticket. A process has one
     /// want at a time.
     pub fn begin_want(self, want: Want) -> u64 {

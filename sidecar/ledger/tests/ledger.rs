@@ -1,4 +1,4 @@
-//! The ledger through its public interface. Threads stand for processes: a seat ends with its thread.
+//! The ledger through its public interface. Threads stand for processes: a slot ends with its thread.
 #![allow(clippy::unwrap_used)]
 
 use std::fs;
@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use gpuslice_api::Bytes;
 use gpuslice_ledger::{
-    Ledger, LedgerError, MAX_PROCESSES, Order, Outcome, Seat, Step, Verdict, Want, create,
+    Ledger, LedgerError, MAX_PROCESSES, Order, Outcome, OwnSlot, Step, Verdict, Want, create,
 };
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -23,20 +23,20 @@ fn fresh() -> Ledger {
 }
 
 struct Member {
-    seat: Seat,
+    slot: OwnSlot,
     alive: Sender<()>,
     thread: JoinHandle<()>,
 }
 
 fn join(ledger: Ledger) -> Result<Member, LedgerError> {
-    let (joined, seat) = channel();
+    let (joined, slot) = channel();
     let (alive, ended) = channel();
     let hold = move || {
         joined.send(ledger.join("python\0train.py\n")).unwrap();
         let _ = ended.recv();
     };
     let thread = thread::Builder::new().stack_size(64 << 10).spawn(hold).unwrap();
-    Ok(Member { seat: seat.recv().unwrap()?, alive, thread })
+    Ok(Member { slot: slot.recv().unwrap()?, alive, thread })
 }
 
 impl Member {
@@ -55,10 +55,10 @@ fn eventually(mut condition: impl FnMut() -> bool) {
 }
 
 #[test]
-fn a_dead_members_charge_outlasts_it_briefly_and_its_seat_is_then_powerless() {
+fn a_dead_members_charge_outlasts_it_briefly_and_its_slot_is_then_powerless() {
     let ledger = fresh();
     let first = join(ledger).unwrap();
-    let stale = first.seat;
+    let stale = first.slot;
     assert!(stale.try_charge(0, BUDGET, BUDGET));
     assert_eq!(ledger.snapshot(1).processes[0].command, "python train.py");
     first.die();
@@ -67,8 +67,8 @@ fn a_dead_members_charge_outlasts_it_briefly_and_its_seat_is_then_powerless() {
     eventually(|| !ledger.reap());
 
     let second = join(ledger).unwrap();
-    assert_eq!((second.seat.index(), ledger.used(0)), (stale.index(), Bytes::ZERO));
-    assert!(second.seat.try_charge(0, Bytes::new(7), BUDGET));
+    assert_eq!((second.slot.index(), ledger.used(0)), (stale.index(), Bytes::ZERO));
+    assert!(second.slot.try_charge(0, Bytes::new(7), BUDGET));
     stale.set_charge(0, Bytes::ZERO);
     assert_eq!(ledger.used(0), Bytes::new(7));
 }
@@ -91,7 +91,7 @@ fn a_second_create_leaves_the_first_ledger_alone() {
     let path = folder.path().join("ledger");
     create(&path).unwrap();
     let member = join(Ledger::open(&path).unwrap()).unwrap();
-    member.seat.set_charge(0, BUDGET);
+    member.slot.set_charge(0, BUDGET);
     assert_eq!(create(&path).unwrap_err().kind(), std::io::ErrorKind::AlreadyExists);
     assert_eq!(Ledger::open(&path).unwrap().used(0), BUDGET);
 }
@@ -123,14 +123,14 @@ fn a_want_holds_room_for_itself_until_it_is_refused_or_its_lease_ends() {
     let ledger = fresh();
     let (first, second) = (join(ledger).unwrap(), join(ledger).unwrap());
     let want = |bytes| Want { bytes: Bytes::new(bytes), ..Want::default() };
-    let early = first.seat.begin_want(want(30));
-    let late = second.seat.begin_want(want(4));
+    let early = first.slot.begin_want(want(30));
+    let late = second.slot.begin_want(want(4));
     let before = |ticket| ledger.wanted_before(0, ticket).get();
     assert_eq!((before(Some(early)), before(Some(late)), before(None)), (0, 30, 34));
 
-    ledger.answer(first.seat.index(), early, Verdict::Refuse);
+    ledger.answer(first.slot.index(), early, Verdict::Refuse);
     assert_eq!(before(Some(late)), 0);
-    assert_eq!(first.seat.await_want(early, Duration::ZERO, |verdict| verdict), Verdict::Refuse);
+    assert_eq!(first.slot.await_want(early, Duration::ZERO, |verdict| verdict), Verdict::Refuse);
     eventually(|| before(None) == 0);
 }
 
@@ -142,10 +142,10 @@ fn a_slot_takes_one_order_at_a_time_and_only_what_was_freed_counts() {
     for freed in [0, 9] {
         assert!(ledger.order(0, order).is_some());
         assert_eq!(ledger.order(0, order), None);
-        let pending = member.seat.pending().unwrap();
+        let pending = member.slot.pending().unwrap();
         assert_eq!(pending.order, order);
-        member.seat.reply(pending, Outcome::Done, Bytes::new(freed));
-        assert_eq!(member.seat.pending(), None);
+        member.slot.reply(pending, Outcome::Done, Bytes::new(freed));
+        assert_eq!(member.slot.pending(), None);
     }
     let parks = ledger.counters().reclaimed[Step::Park as usize];
     assert_eq!((parks.count, parks.bytes.get()), (1, 9));
@@ -171,16 +171,16 @@ proptest! {
         let mut members: Vec<_> = (0..4).map(|_| join(ledger).unwrap()).collect();
         let mut model = [[0u64; 4]; 2];
         for (who, card, act) in acts {
-            let (seat, held) = (members[who].seat, model[card][who]);
+            let (slot, held) = (members[who].slot, model[card][who]);
             match act {
                 Act::Grow(bytes) => {
                     let fits = model[card].iter().sum::<u64>() + bytes <= BUDGET.get();
-                    prop_assert_eq!(seat.try_charge(card, Bytes::new(held + bytes), BUDGET), fits);
+                    prop_assert_eq!(slot.try_charge(card, Bytes::new(held + bytes), BUDGET), fits);
                     model[card][who] += if fits { bytes } else { 0 };
                 }
                 Act::Free(bytes) => {
                     model[card][who] = held.saturating_sub(bytes);
-                    seat.set_charge(card, Bytes::new(model[card][who]));
+                    slot.set_charge(card, Bytes::new(model[card][who]));
                 }
                 Act::Restart => {
                     std::mem::replace(&mut members[who], join(ledger).unwrap()).die();

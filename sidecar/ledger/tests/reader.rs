@@ -26,9 +26,9 @@ fn a_copy_says_what_the_ledger_does_and_nothing_of_the_one_before() {
     let folder = tempfile::tempdir().unwrap();
     let (busy, empty) = (fresh(folder.path(), "busy"), fresh(folder.path(), "empty"));
     let ledger = Ledger::open(&busy).unwrap();
-    let seat = ledger.join("serve").unwrap();
-    assert!(seat.try_charge(1, Bytes::new(700), Bytes::new(1000)));
-    seat.describe_kind(1, Kind::Context, Bytes::new(500));
+    let slot = ledger.join("serve").unwrap();
+    assert!(slot.try_charge(1, Bytes::new(700), Bytes::new(1000)));
+    slot.describe_kind(1, Kind::Context, Bytes::new(500));
     ledger.count_refusal();
 
     let mut reader = Reader::default();

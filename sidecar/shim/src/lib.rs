@@ -4,7 +4,7 @@
 //!
 //! - `hooks` stand in for the driver's functions. They reserve room, call the driver, and enter the result.
 //!   The stubs in `x86_64`, one for each line of `functions.txt`, lead there or only pass the gate.
-//! - `agent` is the thread that holds the process's seat in the ledger and carries out orders.
+//! - `agent` is the thread that holds the process's slot in the ledger and carries out orders.
 //! - `compute` holds launches while other pods go first.
 //! - `residency` moves the process's memory off its cards and back.
 //! - `backing` keeps memory in a form that can be swapped.
@@ -58,7 +58,7 @@ extern "C" fn before_fork() {
     os::keeping_errno(|| accounting::get().map(accounting::Accounting::before_fork));
 }
 
-/// A child has none of its parent's threads, memory on the card or seat. It takes its own at `cuInit`.
+/// A child has none of its parent's threads, memory on the card or slot. It takes its own at `cuInit`.
 extern "C" fn in_forked_child() {
     os::duty::after_fork();
     gate::after_fork();

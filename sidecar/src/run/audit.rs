@@ -53,17 +53,17 @@ pub fn watch(mut pod: Pod, command: u32) {
     }
 }
 
-/// The run's processes that are on a card with no seat, and what each holds. One with no figure may hold anything.
+/// The run's processes that are on a card with no slot, and what each holds. One with no figure may hold anything.
 fn unheld(nvml: &Nvml, pod: &Pod, card: usize, command: u32) -> Vec<(u32, Bytes)> {
-    let seated = || pod.snapshot().processes.iter().map(|process| process.pid).collect::<HashSet<_>>();
-    // A process has its seat for longer than NVML lists it, so one of two looks around NVML's has it.
-    let seated_before = seated();
+    let in_ledger = || pod.snapshot().processes.iter().map(|process| process.pid).collect::<HashSet<_>>();
+    // A process has its slot for longer than NVML lists it, so one of two looks around NVML's has it.
+    let in_ledger_before = in_ledger();
     let device = pod.grant.cards().get(card).and_then(|card| nvml.device_by_uuid(card.uuid.to_string()).ok());
     let listed = device.and_then(|device| device.running_compute_processes().ok()).unwrap_or_default();
-    let seated_after = seated();
+    let in_ledger_after = in_ledger();
     let is_unheld = |pid: u32| {
-        !seated_before.contains(&pid)
-            && !seated_after.contains(&pid)
+        !in_ledger_before.contains(&pid)
+            && !in_ledger_after.contains(&pid)
             && (mark::is_on(pid, &pod.folder) || descends_from(pid, command))
             && is_using_the_driver(pid)
     };

@@ -51,7 +51,7 @@ impl Accounting {
     #[cold]
     pub(super) fn bar_to_borrowing(&self, card: CardIndex, bytes: Bytes) -> Option<Bar> {
         let (memory, snapshot) = (self.pod.limits.bounds(card).memory, self.pod.ledger.snapshot(card + 1));
-        let is_open = |step: Step| !step.rule().is_blocked_for_long(self.seat.blockers());
+        let is_open = |step: Step| !step.rule().is_blocked_for_long(self.slot.blockers());
         let moves = is_open(Step::Park) || (is_open(Step::Swap) && self.pod.ledger.swaps());
         let fixed: Bytes = snapshot.processes.iter().map(|process| process.fixed(card)).sum();
         if fixed + if moves { Bytes::ZERO } else { bytes } > memory {
@@ -66,7 +66,7 @@ impl Accounting {
         if !self.pod.limits.could_borrow() || bytes.is_zero() {
             return Ok(());
         }
-        let stays = |process: &Process| match process.slot == self.seat.index() {
+        let stays = |process: &Process| match process.slot == self.slot.index() {
             true => process.on(card.index).total - process.movable(card.index, &[Step::Shrink, Step::Swap]),
             false => process.fixed(card.index),
         };

@@ -100,7 +100,7 @@ impl Accounting {
     /// Has the agent start NVML, while the caller goes on to make a context.
     pub fn want_nvml(&self) {
         if self.meter.nvml.compare_exchange(UNWANTED, WANTED, Release, Relaxed).is_ok() {
-            self.seat.ring_agent();
+            self.slot.ring_agent();
         }
     }
 
@@ -156,7 +156,7 @@ impl Accounting {
             });
         });
         if contexts > 0 {
-            self.seat.set_note(Note::Estimated, estimated);
+            self.slot.set_note(Note::Estimated, estimated);
         }
         if self.pod.ledger.used(card.index) > self.pod.limits.on(card.index) {
             self.pod.ledger.ring_sidecar();

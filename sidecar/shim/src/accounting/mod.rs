@@ -1,4 +1,4 @@
-//! What this process is charged: its `books`, its seat in the `pod`'s ledger, and keeping the two the same.
+//! What this process is charged: its `books`, its slot in the `pod`'s ledger, and keeping the two the same.
 //!
 //! `room` reserves under the `limit` before the driver is called, `queue` waits when there is none, and
 //! `measure` checks the books against the driver. `loan` says what the pod may borrow and must give back.
@@ -19,7 +19,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use gpuslice_api::Bytes;
-use gpuslice_ledger::{Blocker, Kind, Seat};
+use gpuslice_ledger::{Blocker, Kind, OwnSlot};
 use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 use self::books::{Accounts, Books, CardIndex, Event};
@@ -40,7 +40,7 @@ static ACCOUNTING: Leaked<Accounting> = Leaked::new();
 /// `books` is never held across a driver call.
 pub struct Accounting {
     pub pod: &'static Pod,
-    pub seat: Seat,
+    pub slot: OwnSlot,
     pub cards: cards::Cards,
     books: SpinMutex<Books>,
     pub meter: measure::Meter,
@@ -50,18 +50,18 @@ pub struct Accounting {
     pub handles: Mutex<()>,
 }
 
-/// The process's accounting, if it has a seat.
+/// The process's accounting, if it has a slot.
 #[inline]
 pub fn get() -> Option<&'static Accounting> {
     ACCOUNTING.get()
 }
 
-/// Opens empty books for `seat`.
-pub fn begin(pod: &'static Pod, seat: Seat) -> &'static Accounting {
+/// Opens empty books for `slot`.
+pub fn begin(pod: &'static Pod, slot: OwnSlot) -> &'static Accounting {
     let cards = pod.uuids().count();
     ACCOUNTING.set(Accounting {
         pod,
-        seat,
+        slot,
         cards: cards::Cards::of(pod),
         books: SpinMutex::new(Books { accounts: Accounts::new(cards), ..Books::default() }),
         meter: measure::Meter::new(cards),
@@ -71,7 +71,7 @@ pub fn begin(pod: &'static Pod, seat: Seat) -> &'static Accounting {
     })
 }
 
-/// The seat is no longer this process's.
+/// The slot is no longer this process's.
 pub fn forget() {
     ACCOUNTING.forget();
 }
@@ -117,15 +117,15 @@ impl Accounting {
         let mut books = self.books();
         change(&mut books);
         if let Some(account) = books.accounts.get(card) {
-            self.seat.describe_kind(card, kind, account.of(kind));
-            self.seat.set_charge(card, books.charge(card));
+            self.slot.describe_kind(card, kind, account.of(kind));
+            self.slot.set_charge(card, books.charge(card));
         }
     }
 
     pub fn publish(&self, books: &Books, card: CardIndex) {
         let holding = books.holding(card);
-        self.seat.describe(card, &holding);
-        self.seat.set_charge(card, holding.total);
+        self.slot.describe(card, &holding);
+        self.slot.set_charge(card, holding.total);
     }
 
     /// This process's charges on all cards.
@@ -146,8 +146,8 @@ impl Accounting {
 
     pub fn publish_residency(&self, books: &Books) {
         self.pod.uuids().enumerate().for_each(|(card, _)| self.publish(books, card));
-        self.seat.set_restless(books.residency.restless());
-        self.seat.set_state(books.residency.state(books.contexts.len()));
+        self.slot.set_restless(books.residency.restless());
+        self.slot.set_state(books.residency.state(books.contexts.len()));
         gate::set(Reason::Residency, books.residency.closed_lanes());
     }
 
@@ -168,10 +168,10 @@ impl Accounting {
             ),
             (Blocker::Managed, managed),
         ] {
-            self.seat.set_blocker(blocker, applies);
+            self.slot.set_blocker(blocker, applies);
         }
         if NCCL_IN_USE.load(Relaxed) {
-            self.seat.set_blocker(Blocker::Collectives, true);
+            self.slot.set_blocker(Blocker::Collectives, true);
         }
     }
 }

@@ -153,9 +153,9 @@ impl Accounting {
         let want = Want { card: card.index, bytes, since, patient, retries, borrows, ..Want::default() };
         self.lack(&want).filter(|_| is_worth_asking)?;
         let _turn = self.queue.turn.try_lock().ok()?;
-        let ticket = self.seat.begin_want(want);
+        let ticket = self.slot.begin_want(want);
         self.pod.ring_arbiter(card.index);
-        self.seat.await_want(ticket, BRIEFLY, |_| {
+        self.slot.await_want(ticket, BRIEFLY, |_| {
             self.pod.limits.catch_up(ledger.grant_bell());
             let room = self.take_room(card, bytes, ledger.wanted_before(card.index, Some(ticket)));
             (room.is_some() || now() >= since + BRIEFLY).then_some(room)
@@ -232,7 +232,7 @@ impl Accounting {
         let served = ledger.last_served();
         let moved = std::mem::replace(&mut wait.last_served, served) != served && served < ticket;
         match self.lack(&want).or(is_shut_out.then_some(Lack::Borrowed)) {
-            None => deadline.advance(now(), moved || self.seat.another_is_moving()),
+            None => deadline.advance(now(), moved || self.slot.another_is_moving()),
             Some(lack) => {
                 let patience = self.patience_for(
                     lack,
@@ -280,9 +280,9 @@ impl Accounting {
             }
         };
         loop {
-            let ticket = self.seat.begin_want(wait.want);
+            let ticket = self.slot.begin_want(wait.want);
             wait.next_ring = now();
-            let answer = self.seat.await_want(ticket, POLL, |verdict| {
+            let answer = self.slot.await_want(ticket, POLL, |verdict| {
                 let leave = self.look(wait, deadline, ticket);
                 let answer =
                     self.attempt(card, Want { ticket, ..wait.want }, verdict, deadline).or(leave.map(Some));
@@ -306,7 +306,7 @@ impl Accounting {
         let (ledger, Wait { card, want, asker, .. }) = (self.pod.ledger, *wait);
         let Some(fill) = asker.fills_part else { return };
         let used = ledger.used(card.index);
-        wait.is_being_served |= used < wait.used_at_first && self.seat.another_is_moving();
+        wait.is_being_served |= used < wait.used_at_first && self.slot.another_is_moving();
         if !wait.is_being_served
             || ledger.wanted_before(card.index, None) > want.bytes
             || self.pod.limits.bounds(card.index).standing(now()) != Standing::Served
@@ -317,14 +317,14 @@ impl Accounting {
         // The want falls before the charge rises, or the sidecar could count the part twice and refuse.
         let filled = fill(self, want.bytes.min(self.pod.limits.on(card.index) - used), &mut |part| {
             rest -= part;
-            self.seat.resize_want(rest);
+            self.slot.resize_want(rest);
             self.take_room(card, part, Bytes::ZERO)
         });
         if filled.is_ok() {
             wait.want.bytes = rest;
         } else {
             wait.asker.fills_part = None;
-            self.seat.resize_want(want.bytes);
+            self.slot.resize_want(want.bytes);
         }
     }
 
@@ -356,7 +356,7 @@ impl Accounting {
         if let Some(reservation) = room
             .or_else(|| returned().then(|| self.take_room_under(card, want.bytes, bounds.memory - spare))?)
         {
-            self.seat.note_served(want.ticket);
+            self.slot.note_served(want.ticket);
             return Some(Some(Waited::Room(reservation)));
         }
         if over {

@@ -83,7 +83,7 @@ impl Accounting {
         let rest = holders;
         let mut text = String::new();
         for holder in named {
-            let who = if holder.slot == self.seat.index() { "this process" } else { &holder.command };
+            let who = if holder.slot == self.slot.index() { "this process" } else { &holder.command };
             let _ = write!(text, "; {who} (pid {}) holds {}", holder.pid, holder.on(card).total);
         }
         if !rest.is_empty() {

@@ -105,7 +105,7 @@ impl Accounting {
         }
         let total = books.charge(card.index) + bytes;
         let reserved = books.accounts.on(card.index, |account| {
-            let fits = self.seat.try_charge(card.index, total, limit);
+            let fits = self.slot.try_charge(card.index, total, limit);
             if fits {
                 account.reserve(bytes);
                 account.high_water = account.high_water.max(total);

@@ -102,18 +102,18 @@ impl Watch {
         }
         let limits = cgroup::limits();
         self.next_look = now() + if limits.is_empty() { 4 * LOOK_EVERY } else { LOOK_EVERY };
-        accounting.seat.set_host_resident(resident());
-        if accounting.seat.blockers().has(Blocker::HostMemory)
-            && host::reserve(accounting.seat, accounting.charged()).is_some()
+        accounting.slot.set_host_resident(resident());
+        if accounting.slot.blockers().has(Blocker::HostMemory)
+            && host::reserve(accounting.slot, accounting.charged()).is_some()
         {
-            accounting.seat.set_blocker(Blocker::HostMemory, false);
+            accounting.slot.set_blocker(Blocker::HostMemory, false);
         }
         let (bounds, away) = (accounting.pod.limits.bounds(0), accounting.books().holding(0).away);
         let is_short = bounds.limit > bounds.memory && !cgroup::has_room_for(bounds.limit - away);
-        accounting.seat.set_note(Note::CannotSwap, is_short);
+        accounting.slot.set_note(Note::CannotSwap, is_short);
         let near = accounting.pod.ledger.pacing().reclaim != Reclaim::Off
             && trim_if_near(accounting.pod, &limits, Bytes::ZERO);
-        let free_to_sweep = !sweep::is_running() && accounting.seat.pending().is_none();
+        let free_to_sweep = !sweep::is_running() && accounting.slot.pending().is_none();
         if near && free_to_sweep && now() >= self.next_pinned && !accounting.charged().is_zero() {
             self.next_pinned = now() + PINNED_REST;
             sweep::begin(accounting, |accounting| sweep::trim_host(accounting, true));

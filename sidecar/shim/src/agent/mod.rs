@@ -1,4 +1,4 @@
-//! The agent: the thread that holds the process's seat, keeps its slot true and carries out orders.
+//! The agent: the thread that holds the process's slot, keeps it true and carries out orders.
 
 mod heap;
 mod round;
@@ -24,7 +24,7 @@ const RETIREMENT: Duration = Duration::from_secs(2);
 
 static ATTACHING: Leaked<Mutex<()>> = Leaked::new();
 
-/// The process's accounting. It takes a seat first if it has none, and if it cannot, it may not use a card.
+/// The process's accounting. It takes a slot first if it has none, and if it cannot, it may not use a card.
 #[inline]
 pub fn attached() -> Result<&'static Accounting> {
     accounting::get().map_or_else(|| attach().map_err(Unusable::report), Ok)
@@ -49,7 +49,7 @@ pub fn retire() -> bool {
     }
     RETIRING.store(true, Relaxed);
     os::within(RETIREMENT, || {
-        accounting.seat.ring_agent();
+        accounting.slot.ring_agent();
         threads() == 1
     });
     accounting::forget();
@@ -62,7 +62,7 @@ pub fn after_fork() {
     ATTACHING.forget();
 }
 
-/// Starts the agent, which takes the seat so that the seat lasts as long as the process does.
+/// Starts the agent, which takes the slot so that the slot lasts as long as the process does.
 #[cold]
 fn attach() -> std::result::Result<&'static Accounting, Unusable> {
     let _alone = lock(ATTACHING.get_or_default());
@@ -79,11 +79,11 @@ fn attach() -> std::result::Result<&'static Accounting, Unusable> {
         let program = command.split(|byte| *byte == 0).next().unwrap_or_default();
         let start = program.iter().rposition(|byte| *byte == b'/').map_or(0, |slash| slash + 1);
         let joined = pod.ledger.join(&String::from_utf8_lossy(command.get(start..).unwrap_or_default()));
-        let accounting = joined.map(|seat| accounting::begin(pod, seat)).map_err(Unusable::Files);
-        let seated = accounting.as_ref().ok().copied();
+        let accounting = joined.map(|slot| accounting::begin(pod, slot)).map_err(Unusable::Files);
+        let started = accounting.as_ref().ok().copied();
         *lock(&agents_report.0) = Some(accounting);
         agents_report.1.notify_one();
-        if let Some(accounting) = seated {
+        if let Some(accounting) = started {
             round::run(accounting);
         }
     };

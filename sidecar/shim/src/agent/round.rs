@@ -48,7 +48,7 @@ struct Agent {
 
 pub fn run(accounting: &'static Accounting) {
     gate::register(true);
-    accounting.seat.set_note(Note::Executor, IS_EXECUTOR.load(Relaxed));
+    accounting.slot.set_note(Note::Executor, IS_EXECUTOR.load(Relaxed));
     let mut agent = Agent {
         accounting,
         activity: gate::activity(),
@@ -60,7 +60,7 @@ pub fn run(accounting: &'static Accounting) {
         rosters: Rosters::default(),
     };
     while !(RETIRING.load(Relaxed) || agent.is_left_alone()) {
-        accounting.seat.attend(|| duty::unless_exiting(|| agent.round()).unwrap_or(SLOW_TICK));
+        accounting.slot.attend(|| duty::unless_exiting(|| agent.round()).unwrap_or(SLOW_TICK));
     }
 }
 
@@ -101,24 +101,24 @@ impl Agent {
         let activity = gate::activity();
         if activity.is_none() || activity != self.activity {
             (self.activity, self.last_active) = (activity, now());
-            self.accounting.seat.set_last_active(self.last_active);
-            self.accounting.seat.set_blocker(Blocker::InFlight, false);
+            self.accounting.slot.set_last_active(self.last_active);
+            self.accounting.slot.set_blocker(Blocker::InFlight, false);
         }
     }
 
     fn take_reading(&mut self) {
-        let seat = self.accounting.seat;
+        let slot = self.accounting.slot;
         let every = if self.last_active >= self.last_reading || imports::any() {
             BUSY_READINGS
         } else {
             IDLE_READINGS
         };
         // An import becomes this process's own, with no call, when its exporter lets go.
-        if seat.blockers().has(Blocker::Imported) || now() >= self.last_reading + every {
+        if slot.blockers().has(Blocker::Imported) || now() >= self.last_reading + every {
             self.last_reading = now();
             self.accounting.read_stack_limits();
             self.accounting.measure_all();
-            seat.set_measured(self.last_reading);
+            slot.set_measured(self.last_reading);
         }
     }
 
@@ -127,9 +127,9 @@ impl Agent {
         let accounting = self.accounting;
         let uses_cuda = accounting.cards.iter().next().is_some();
         if uses_cuda && !cuda::checkpoint::exists() {
-            accounting.seat.set_blocker(Blocker::OldDriver, true);
+            accounting.slot.set_blocker(Blocker::OldDriver, true);
         }
-        accounting.seat.set_blocker(Blocker::Ungated, UNGATED.load(Relaxed));
+        accounting.slot.set_blocker(Blocker::Ungated, UNGATED.load(Relaxed));
     }
 
     fn follow_orders(&mut self) {
@@ -142,10 +142,10 @@ impl Agent {
                 return;
             }
             self.sweeping = None;
-            accounting.seat.set_note(Note::CachesStuck, outcome.is_none());
+            accounting.slot.set_note(Note::CachesStuck, outcome.is_none());
             self.reply(order, outcome.unwrap_or(Outcome::Failed), before);
         }
-        let Some(order) = accounting.seat.pending() else { return };
+        let Some(order) = accounting.slot.pending() else { return };
         let before = self.held(order.order.step);
         let (activity, idle) = (self.activity, now().saturating_sub(self.last_active));
         // With no idle time asked for, it is enough that no call is in progress once the gate is closed.
@@ -182,6 +182,6 @@ impl Agent {
 
     fn reply(&self, order: Pending, outcome: Outcome, before: Bytes) {
         let freed = if outcome == Outcome::Done { before - self.held(order.order.step) } else { Bytes::ZERO };
-        self.accounting.seat.reply(order, outcome, freed);
+        self.accounting.slot.reply(order, outcome, freed);
     }
 }

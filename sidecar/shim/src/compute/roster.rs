@@ -44,14 +44,14 @@ impl Rosters {
             let answer =
                 is_there.then(|| link.follow(&accounting.pod.folder.compute_socket(index))).flatten();
             let place = answer
-                .and_then(|(board, roster)| Place::take(board, roster, accounting.seat.index(), now()))
+                .and_then(|(board, roster)| Place::take(board, roster, accounting.slot.index(), now()))
                 .filter(|_| Compute::of(accounting).is_watched());
             if let Some(place) = &place {
                 let lengths = place.lengths(now()).map(Duration::from_micros);
                 accounting.pod.ledger.record_sharing(index, lengths);
                 is_shared = true;
             }
-            COMPUTE.get().inspect(|compute| compute.seat(index, place));
+            COMPUTE.get().inspect(|compute| compute.set_place(index, place));
         }
         if is_shared != gate::is_diverted() {
             gate::set(Reason::Compute, if is_shared { Lane::ACTIVE } else { &[] });
@@ -60,7 +60,7 @@ impl Rosters {
 }
 
 impl Compute {
-    fn seat(&self, index: CardIndex, place: Option<Place>) {
+    fn set_place(&self, index: CardIndex, place: Option<Place>) {
         let (Some(card), has_one) = (self.cards.get(index), place.is_some()) else { return };
         let before = std::mem::replace(&mut *lock(&card.place), place.map(Arc::new));
         // Work may be left from the last time that it had one.

@@ -115,7 +115,7 @@ fn give(accounting: &Accounting, call: &Call, address: u64, later: bool) -> Resu
         }
     };
     if exported && mapped.is_none() {
-        accounting.seat.await_importers();
+        accounting.slot.await_importers();
     }
     if let Some(block) = block {
         accounting.enter_data(block.card, block.kind, |books| {

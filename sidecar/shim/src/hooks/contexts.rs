@@ -25,7 +25,7 @@ pub fn init(call: &Call) -> Result {
     call.forward()?;
     if !STARTED.swap(true, Relaxed) {
         // Without it only the charge of an orphan's parent comes back too early, which the audit sees.
-        let _ = accounting.seat.bequeath();
+        let _ = accounting.slot.bequeath();
         duty::stand_down_at_exit();
         // SAFETY: the handler is a plain function of a library that is never unloaded.
         unsafe { libc::atexit(confirm_refusal) };

@@ -112,7 +112,7 @@ fn let_go(accounting: &Accounting, call: impl FnOnce() -> Result, ids: &[Id]) ->
     };
     let result = call();
     if !at_stake.is_empty() && accounting.books().exported_for_good {
-        accounting.seat.await_importers();
+        accounting.slot.await_importers();
     }
     let mut books = accounting.books();
     at_stake.iter().for_each(|(card, bytes)| books.accounts.on(*card, |account| account.end_leaving(*bytes)));

@@ -43,7 +43,7 @@ fn slice(device: Device, up_to_date: bool) -> Result<(Bytes, Bytes)> {
         return Ok((free.min(total), total));
     }
     let (used, own) = (accounting.pod.ledger.used(card.index), accounting.books().charge(card.index));
-    let idle = if used > own { accounting.seat.reclaimable(card.index) } else { Bytes::ZERO };
+    let idle = if used > own { accounting.slot.reclaimable(card.index) } else { Bytes::ZERO };
     let free = (budget - (used - idle)).min(total);
     Ok((accounting.books().accounts.on(card.index, |account| account.reports.report(free)), total))
 }

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use crate::os::loader::{self, Object};
 
 /// The first words of a table of lazily bound functions are the loader's own.
-const RESERVED_SLOTS: usize = 3;
+const RESERVED_ENTRIES: usize = 3;
 /// The size of the relocation that describes each of the others.
 const RELOCATION_BYTES: usize = 24;
 
@@ -22,19 +22,19 @@ pub fn take() {
     let Some((ours, next)) = both() else { return };
     loader::visit(&mut |info| {
         if Object::from(info).is_named("libstdc++.so") {
-            for slot in writable_slots(info)
+            for entry in writable_entries(info)
                 .unwrap_or_default()
                 .iter()
-                .filter(|slot| slot.load(Relaxed) == ours.get())
+                .filter(|entry| entry.load(Relaxed) == ours.get())
             {
-                slot.store(next.get(), Relaxed);
+                entry.store(next.get(), Relaxed);
             }
         }
         ControlFlow::Continue(())
     });
 }
 
-fn writable_slots(info: &libc::dl_phdr_info) -> Option<&[AtomicUsize]> {
+fn writable_entries(info: &libc::dl_phdr_info) -> Option<&[AtomicUsize]> {
     const RELOCATIONS_SIZE: usize = 2;
     const TABLE: usize = 3;
     let base = info.dlpi_addr as usize;
@@ -54,7 +54,7 @@ fn writable_slots(info: &libc::dl_phdr_info) -> Option<&[AtomicUsize]> {
     let value = |wanted| entries.iter().find(|[tag, _]| *tag == wanted).map(|[_, value]| *value);
     // glibc has added the base to this address. If it has not, the check below fails.
     let (start, count) =
-        (value(TABLE)? + RESERVED_SLOTS * size_of::<usize>(), value(RELOCATIONS_SIZE)? / RELOCATION_BYTES);
+        (value(TABLE)? + RESERVED_ENTRIES * size_of::<usize>(), value(RELOCATIONS_SIZE)? / RELOCATION_BYTES);
     let end = start + count * size_of::<usize>();
     let writable = segments(libc::PT_LOAD, libc::PF_W)
         .any(|segment| segment.start <= start && end <= segment.end)

@@ -36,7 +36,7 @@ pub fn first_call_of_unknown(name: &CStr) {
 fn tell(name: &CStr) {
     static TOLD: Leaked<Mutex<Vec<Box<CStr>>>> = Leaked::new();
     if let Some(accounting) = accounting::get() {
-        accounting.seat.set_note(Note::UnknownCall, true);
+        accounting.slot.set_note(Note::UnknownCall, true);
         let mut told = lock(TOLD.get_or_default());
         if told.iter().all(|earlier| **earlier != *name) {
             told.push(name.into());

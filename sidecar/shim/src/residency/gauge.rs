@@ -33,7 +33,7 @@ pub fn await_free_cards(accounting: &Accounting) -> Result {
         // Of several that wake together, each leaves room for those in earlier slots.
         let mut waking = ledger.snapshot(accounting.pod.uuids().count()).processes;
         waking.retain(|process| {
-            process.state == Some(State::Waking) && process.slot <= accounting.seat.index()
+            process.state == Some(State::Waking) && process.slot <= accounting.slot.index()
         });
         let is_short = |card: &&Card| {
             let needed: Bytes = waking.iter().map(|process| process.on(card.index).away).sum();

@@ -1,12 +1,12 @@
 //! What the host must allow before memory leaves the card.
 
 use gpuslice_api::Bytes;
-use gpuslice_ledger::{Blocker, RDMA_DEVICES, Seat};
+use gpuslice_ledger::{Blocker, OwnSlot, RDMA_DEVICES};
 
 use crate::os::cgroup::{self, Limit};
 
 /// Host memory that the pod's other processes will leave for this one, until it is dropped.
-pub struct HostRoom(Seat);
+pub struct HostRoom(OwnSlot);
 
 impl Drop for HostRoom {
     fn drop(&mut self) {
@@ -15,16 +15,16 @@ impl Drop for HostRoom {
 }
 
 /// Reserves `bytes` under the container's limit, and on the machine.
-pub fn reserve(seat: Seat, bytes: Bytes) -> Option<HostRoom> {
-    let room = HostRoom(seat);
-    cgroup::has_room_for(seat.reserve_host(cgroup::limits().first().map_or(0, Limit::id), bytes))
+pub fn reserve(slot: OwnSlot, bytes: Bytes) -> Option<HostRoom> {
+    let room = HostRoom(slot);
+    cgroup::has_room_for(slot.reserve_host(cgroup::limits().first().map_or(0, Limit::id), bytes))
         .then_some(room)
 }
 
 /// Memory that a network card may be using must stay where it is.
-pub fn note_rdma(seat: Seat) {
+pub fn note_rdma(slot: OwnSlot) {
     if holds_rdma() {
-        seat.set_blocker(Blocker::Collectives, true);
+        slot.set_blocker(Blocker::Collectives, true);
     }
 }
 

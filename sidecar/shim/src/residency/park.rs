@@ -17,7 +17,7 @@ use crate::driver::table::Lane;
 use crate::os;
 
 pub fn if_idle(accounting: &Accounting, still_idle: impl Fn() -> bool) -> Outcome {
-    let seat = accounting.seat;
+    let slot = accounting.slot;
     while_quiet(accounting, Lane::ALL, still_idle, || {
         if accounting.books().contexts.is_empty() {
             return Outcome::Done;
@@ -26,13 +26,13 @@ pub fn if_idle(accounting: &Accounting, still_idle: impl Fn() -> bool) -> Outcom
         swap::note_sharing(accounting);
         accounting.measure_all();
         accounting.publish_blockers();
-        host::note_rdma(seat);
+        host::note_rdma(slot);
         if is_too_old_here() {
-            seat.set_blocker(Blocker::OldDriver, true);
+            slot.set_blocker(Blocker::OldDriver, true);
         }
-        let host_room = host::reserve(seat, accounting.charged());
-        seat.set_blocker(Blocker::HostMemory, host_room.is_none());
-        if Step::Park.rule().is_blocked(seat.blockers()) {
+        let host_room = host::reserve(slot, accounting.charged());
+        slot.set_blocker(Blocker::HostMemory, host_room.is_none());
+        if Step::Park.rule().is_blocked(slot.blockers()) {
             return Outcome::Blocked;
         }
         if swap::clear_for_park(accounting).is_err() {
@@ -40,7 +40,7 @@ pub fn if_idle(accounting: &Accounting, still_idle: impl Fn() -> bool) -> Outcom
         }
         // A swap makes reservations of its own.
         let _host_room =
-            host_room.filter(|_| !backing::is_in_use()).or_else(|| host::reserve(seat, accounting.charged()));
+            host_room.filter(|_| !backing::is_in_use()).or_else(|| host::reserve(slot, accounting.charged()));
         {
             // A thread of the program may be the one that parks. The agent must not be asking the driver then, as
             // it would be blocked until the wake, which needs its lock.
@@ -54,7 +54,7 @@ pub fn if_idle(accounting: &Accounting, still_idle: impl Fn() -> bool) -> Outcom
         let event = after_a_failure();
         // A lock that timed out, or a host that is full, may go better next time.
         let passing = [Failure::NOT_READY, Failure::OUT_OF_MEMORY].contains(&failure);
-        seat.set_blocker(Blocker::CheckpointFailed, !passing || matches!(event, Event::Broke));
+        slot.set_blocker(Blocker::CheckpointFailed, !passing || matches!(event, Event::Broke));
         if matches!(event, Event::Broke) {
             os::say(format_args!(
                 "the driver failed while parking this process (CUDA error {}), which can no longer use its card; start it again",
@@ -76,7 +76,7 @@ pub(super) fn undo(accounting: &Accounting, rooms: &mut [Reservation]) -> Result
             room.release_in(books, resident);
         }
     });
-    accounting.seat.ring_agent();
+    accounting.slot.ring_agent();
     Ok(())
 }
 

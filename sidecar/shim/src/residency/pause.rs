@@ -69,7 +69,7 @@ pub(super) fn while_waiting(accounting: &Accounting, size: Bytes) {
 
 fn is_waiting(accounting: &Accounting) -> bool {
     let processes = accounting.pod.ledger.snapshot(CARD + 1).processes;
-    processes.iter().any(|process| process.slot == accounting.seat.index() && process.want.is_some())
+    processes.iter().any(|process| process.slot == accounting.slot.index() && process.want.is_some())
 }
 
 /// Whether another of the pod's processes loses less by leaving: it is idle, or too large for the budget anyway.
@@ -80,7 +80,7 @@ fn has_a_better_sibling(accounting: &Accounting) -> bool {
         (snapshot.now.saturating_sub(process.last_active) >= SHRINK_IDLE, process.size(CARD) > memory)
     };
     let mut processes = snapshot.processes.iter();
-    let own = processes.clone().find(|process| process.slot == accounting.seat.index()).map(rank);
+    let own = processes.clone().find(|process| process.slot == accounting.slot.index()).map(rank);
     processes.any(|other| {
         other.state.is_some() && other.fixed(CARD) < other.on(CARD).total && Some(rank(other)) > own
     })
@@ -94,7 +94,7 @@ impl Attempts {
         let take = |step: Step| {
             let (before, mut outcome) = (accounting.charged(), Outcome::Done);
             let rule = step.rule();
-            if owed().is_zero() || before.is_zero() || rule.is_blocked_for_long(accounting.seat.blockers()) {
+            if owed().is_zero() || before.is_zero() || rule.is_blocked_for_long(accounting.slot.blockers()) {
                 return outcome;
             }
             os::within(until.saturating_sub(now()), || {

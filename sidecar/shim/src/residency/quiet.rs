@@ -41,7 +41,7 @@ pub fn while_quiet(
 ) -> Outcome {
     // A call that is in progress now would be waited for, with the program's next held up behind it.
     if gate::anyone_inside(Lane::ACTIVE) {
-        accounting.seat.set_blocker(Blocker::InFlight, true);
+        accounting.slot.set_blocker(Blocker::InFlight, true);
         return Outcome::Busy;
     }
     while_closed(accounting, lanes, || {
@@ -49,7 +49,7 @@ pub fn while_quiet(
             return Outcome::Busy;
         }
         let in_flight = has_queued_work(accounting, |_| true);
-        accounting.seat.set_blocker(Blocker::InFlight, in_flight);
+        accounting.slot.set_blocker(Blocker::InFlight, in_flight);
         if in_flight { Outcome::Busy } else { work() }
     })
 }

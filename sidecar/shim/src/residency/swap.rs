@@ -30,8 +30,8 @@ pub fn if_idle(
     wanted: &dyn Fn() -> Bytes,
 ) -> Outcome {
     while_quiet(accounting, Lane::ACTIVE, still_idle, || {
-        host::note_rdma(accounting.seat);
-        if Step::Swap.rule().is_blocked(accounting.seat.blockers()) {
+        host::note_rdma(accounting.slot);
+        if Step::Swap.rule().is_blocked(accounting.slot.blockers()) {
             return Outcome::Blocked;
         }
         go_out(accounting, wanted)
@@ -68,12 +68,12 @@ fn go_out(accounting: &Accounting, wanted: impl Fn() -> Bytes) -> Outcome {
     accounting.transition(Event::SwapBegan, |_| ());
     let mut most = BATCH;
     while let Some(batch) = Batch::to_go_out(wanted().min(most)) {
-        let Some(_host_room) = host::reserve(accounting.seat, batch.bytes()) else {
+        let Some(_host_room) = host::reserve(accounting.slot, batch.bytes()) else {
             if most > PAGE {
                 most = Bytes::new(most.get() / 2);
                 continue;
             }
-            accounting.seat.set_blocker(Blocker::HostMemory, true);
+            accounting.slot.set_blocker(Blocker::HostMemory, true);
             outcome = Outcome::Blocked;
             break;
         };

@@ -57,7 +57,7 @@ pub fn begin(
     let end = move |outcome: Outcome| {
         OUTCOME.store(outcome as u8, SeqCst);
         RUNNING.store(false, SeqCst);
-        accounting.seat.ring_agent();
+        accounting.slot.ring_agent();
     };
     if RUNNING.swap(true, SeqCst) {
         return false;

@@ -128,6 +128,6 @@ fn bring_back<'a>(
     }
     // A wake counts as activity even when a query caused it, or a poll would have it parked in a loop.
     drop(gate::try_enter(Lane::Work));
-    accounting.seat.set_last_active(now());
+    accounting.slot.set_last_active(now());
     Ok(Back::With(rooms))
 }

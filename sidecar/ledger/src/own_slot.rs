@@ -12,7 +12,7 @@ use crate::{Blocker, Flag, Flags, Holding, Kind, Ledger, LedgerError, Note, Stat
 
 /// The right to write one slot. It lasts as long as the thread that took it.
 #[derive(Clone, Copy)]
-pub struct Seat {
+pub struct OwnSlot {
     pub(crate) ledger: Ledger,
     pub(crate) slot: &'static Slot,
     index: usize,
@@ -22,7 +22,7 @@ pub struct Seat {
 
 impl Ledger {
     /// Takes a slot for this process, until the calling thread ends. That thread must use no robust mutex.
-    pub fn join(self, command: &str) -> Result<Seat, LedgerError> {
+    pub fn join(self, command: &str) -> Result<OwnSlot, LedgerError> {
         self.reap();
         // A claim that was never completed belongs to a process that was killed or stopped just then.
         // Taking it over is safe, and is the last resort only because it makes a live claimant start again.
@@ -36,9 +36,9 @@ impl Ledger {
                 let Some(claim) = life.claim(word) else { continue };
                 let thread = sys::watch(word).map_err(LedgerError::Unwatched)?;
                 if let Some(life) = claim.occupy(word, thread) {
-                    let seat = Seat { ledger: self, slot, index, word, life };
-                    seat.introduce(command);
-                    return Ok(seat);
+                    let own = OwnSlot { ledger: self, slot, index, word, life };
+                    own.introduce(command);
+                    return Ok(own);
                 }
             }
         }
@@ -46,7 +46,7 @@ impl Ledger {
     }
 }
 
-impl Seat {
+impl OwnSlot {
     /// Replaces all that the slot's last owner left.
     fn introduce(self, command: &str) {
         let slot = self.slot;
@@ -71,7 +71,7 @@ impl Seat {
         slot.generation.store(self.life.generation(), Release);
     }
 
-    /// The ledger that this seat is in.
+    /// The ledger that this slot is in.
     pub fn ledger(self) -> Ledger {
         self.ledger
     }
