@@ -21,8 +21,8 @@ pub const RAISED: u16 = 4;
 pub const NESTED: u16 = 8;
 /// On [`Kind::Call`]: it loads weights, which a model that has lost its state takes as a new start.
 pub const RESTORES: u16 = 16;
-/// On [`Kind::Call`]: the caller would take a slot for more calls like this one.
-pub const WANTS_SLOT: u16 = 32;
+/// On [`Kind::Call`]: the caller would take a call slot for more calls like this one.
+pub const WANTS_CALL_SLOT: u16 = 32;
 
 /// What a frame says. Only ever append.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -51,12 +51,12 @@ pub enum Kind {
     Again,
     /// To the executor: these entries of the next batch, whose layout is the tail, may have slots. With no entries,
     /// all slots must close. From the executor to the caller `number`, during its call: the socket of its slot.
-    Slot,
+    CallSlot,
 }
 
 const KINDS: [Kind; 12] = {
     use Kind::*;
-    [Control, Call, Reply, Failed, Batch, Done, Attach, Detach, Ask, Answer, Again, Slot]
+    [Control, Call, Reply, Failed, Batch, Done, Attach, Detach, Ask, Answer, Again, CallSlot]
 };
 
 /// One call.

@@ -5,7 +5,7 @@
 //! each call's [`layout`], puts it in its model's `queue`, and sends a batch whenever that model has
 //! room. The Python `executor` has a thread and a link for each model, so that none waits for another. It reads
 //! and writes the callers' segments itself, so no tensor passes through here.
-//! `grpc` is one more caller. One that repeats a call may be given a slot, and then calls the executor by
+//! `grpc` is one more caller. One that repeats a call may be given a call slot, and then calls the executor by
 //! itself, as the crate `steady` describes.
 
 #![forbid(unsafe_code)]

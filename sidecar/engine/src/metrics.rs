@@ -23,7 +23,7 @@ pub struct Series {
     pub ok: IntCounter,
     pub error: IntCounter,
     pub refused: IntCounter,
-    /// Those of `ok` that came in a slot.
+    /// Those of `ok` that came in a call slot.
     pub steady: IntCounter,
     pub queued: IntGauge,
     pub queue_seconds: Histogram,

@@ -19,8 +19,8 @@ pub struct Call {
     pub suspect: bool,
     /// It loads weights.
     pub restores: bool,
-    /// Its caller would take a slot for more calls like it.
-    pub wants_slot: bool,
+    /// Its caller would take a call slot for more calls like it.
+    pub wants_call_slot: bool,
 }
 
 #[derive(Default)]
@@ -99,7 +99,7 @@ mod tests {
             for (caller, (key, rows, suspect)) in (0..).zip(calls.iter().copied()) {
                 let entry = Entry { caller, rows, ..Entry::default() };
                 let (key, arrived) = (vec![key], Instant::now());
-                queue.push(Call { entry, key, arrived, suspect, restores: false, wants_slot: false });
+                queue.push(Call { entry, key, arrived, suspect, restores: false, wants_call_slot: false });
             }
             let mut waiting: Vec<u64> = (0..calls.len() as u64).collect();
             while let batch @ [first, rest @ ..] = &queue.next_batch(8, || true)[..] {

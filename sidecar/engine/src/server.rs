@@ -180,8 +180,8 @@ impl Server {
         match effect {
             Effect::ToCaller(caller, message) => self.tell(caller, |link| socket::send(link, &message, None)),
             Effect::Status(caller, status) => self.tell(caller, |link| send_status(link, &status)),
-            Effect::Slot(caller, file) => {
-                let frame = Frame::new(Kind::Slot, 0, &[]).encode();
+            Effect::CallSlot(caller, file) => {
+                let frame = Frame::new(Kind::CallSlot, 0, &[]).encode();
                 let _ = self.callers.get(&caller).map(|link| socket::send(link, &frame, Some(&file)));
             }
             Effect::OpenModel(id) => {

@@ -46,7 +46,7 @@ pub struct ModelStatus {
     pub queued: usize,
     /// Requests that it has answered.
     pub requests: u64,
-    /// Those of them that came in a slot.
+    /// Those of them that came in a call slot.
     pub steady: u64,
     /// The batches that it took for them.
     pub batches: u64,

@@ -15,8 +15,8 @@ from gpuslice._hold import Hold
 from gpuslice._layout import read_layout
 from gpuslice._parcel import read
 from gpuslice._segment import Segment, memory_file
-from gpuslice._slots import Slots
-from gpuslice._wire import ANSWER, ASK, CALL, ENTRY, HEAD, SLOT, SPIN, VERSION, WANTS_SLOT
+from gpuslice._slots import CallSlots
+from gpuslice._wire import ANSWER, ASK, CALL, CALL_SLOT, ENTRY, HEAD, SPIN, VERSION, WANTS_CALL_SLOT
 
 # The most that are kept between calls, and the most that one event loop uses at once.
 _MOST_IDLE = _MOST_OF_A_LOOP = 128
@@ -42,10 +42,10 @@ class Channel(Connection):
         self.send(head + call.parcel.tail, self.segment.file if self.is_new else None)
         self.is_new = False
 
-    def step(self, call: Call, slots: Slots | None = None) -> bool:
+    def step(self, call: Call, slots: CallSlots | None = None) -> bool:
         """Reads a frame. Returns whether it was the reply, after which another call may have the channel."""
-        frame, files = self.receive(1 if call.flags & WANTS_SLOT else 0)
-        if frame[1] == SLOT:
+        frame, files = self.receive(1 if call.flags & WANTS_CALL_SLOT else 0)
+        if frame[1] == CALL_SLOT:
             if files and slots is not None:
                 slots.add(files[0], call)
             return False

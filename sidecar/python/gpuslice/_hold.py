@@ -12,7 +12,7 @@ from typing import Any
 
 from gpuslice import _wire
 from gpuslice._connection import Connection
-from gpuslice._slots import Slots
+from gpuslice._slots import CallSlots
 
 # The engine keeps a lent model for 30 s, so it need not hear of every pickle. In seconds.
 _LEND_EVERY = 1.0
@@ -31,7 +31,7 @@ class Hold:
         self.id: int = held["id"]
         self.name: str = held["name"]
         self.is_declared: bool = held["declared"]
-        self.slots = Slots()
+        self.slots = CallSlots()
         _holds[self.key] = self
 
     @property

@@ -23,7 +23,7 @@ from gpuslice._connection import timed_out
 from gpuslice._layout import NUMPY_TYPES, Array, read_layout
 from gpuslice._structure import Flat, Flattener
 from gpuslice._tensors import loaded_torch, numpy_of
-from gpuslice._wire import HEAD, MAX_IN_A_SLOT, NESTED, WANTS_SLOT
+from gpuslice._wire import HEAD, MAX_IN_A_SLOT, NESTED, WANTS_CALL_SLOT
 
 # A call that has waited this long goes to the sidecar, whose limits and supervision then apply. In seconds.
 _PATIENCE = 1.0
@@ -33,7 +33,7 @@ _MOST_OF_A_PROCESS = 128
 _MOST_COUNTED = 256
 _ANSWERED, _WAITING = range(2)
 
-_all: weakref.WeakSet[Slot] = weakref.WeakSet()
+_all: weakref.WeakSet[CallSlot] = weakref.WeakSet()
 
 
 def outline(number: int, member: str, args: Sequence[Any]) -> tuple[Hashable, list[Array]]:
@@ -84,7 +84,7 @@ def _reader(results: Flat) -> Callable[[], Any] | None:
     return None
 
 
-class Slot:
+class CallSlot:
     def __init__(self, link: socket.socket, call: Call) -> None:
         """The link's one message has the slot's number, its results' layout, its memory and the board."""
         self.link, self._library, self._caller = link, _native.library(), None
@@ -130,15 +130,15 @@ class Slot:
         return bool(outcome == _ANSWERED)
 
 
-class Slots:
+class CallSlots:
     """Those that a process has for one model. A call has one to itself."""
 
     def __init__(self) -> None:
         # Both are by the layout of a call.
-        self._idle: dict[bytes, list[Slot]] = {}
+        self._idle: dict[bytes, list[CallSlot]] = {}
         self._repeats: dict[bytes, int] = {}
         # The same lists of idle slots, by a call's outline, for those slots that can `read`.
-        self._outlined: dict[Hashable, list[Slot]] = {}
+        self._outlined: dict[Hashable, list[CallSlot]] = {}
 
     def answer_plainly(self, key: Hashable, arrays: list[Array], timeout: float | None, began: float) -> Any:
         """The results of a call with this outline, or None if no slot has answered it."""
@@ -180,7 +180,7 @@ class Slots:
         repeats = self._repeats[call.parcel.tail] = self._repeats.get(call.parcel.tail, 0) + 1
         is_due = repeats >= _FIRST_WISH and (repeats % _LONGEST_GAP == 0 or _LONGEST_GAP % repeats == 0)
         if is_due and _native.library() is not None and self._make_room():
-            call.flags |= WANTS_SLOT
+            call.flags |= WANTS_CALL_SLOT
 
     def _make_room(self) -> bool:
         """Slots that are no longer used must not keep out the rest, so at the limit all start anew."""
@@ -191,7 +191,7 @@ class Slots:
 
     def add(self, descriptor: int, call: Call) -> None:
         with contextlib.suppress(OSError):
-            slot = Slot(socket.socket(fileno=descriptor), call)
+            slot = CallSlot(socket.socket(fileno=descriptor), call)
             self._idle.setdefault(call.parcel.tail, []).append(slot)
             self._repeats.pop(call.parcel.tail, None)
 

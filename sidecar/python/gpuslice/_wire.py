@@ -11,8 +11,8 @@ from typing import Any
 
 VERSION = 2
 MAX_FRAME = 96 << 10
-CONTROL, CALL, REPLY, FAILED, BATCH, DONE, ATTACH, DETACH, ASK, ANSWER, AGAIN, SLOT = range(12)
-ROOM, SPIN, RAISED, NESTED, RESTORES, WANTS_SLOT = 1, 2, 4, 8, 16, 32
+CONTROL, CALL, REPLY, FAILED, BATCH, DONE, ATTACH, DETACH, ASK, ANSWER, AGAIN, CALL_SLOT = range(12)
+ROOM, SPIN, RAISED, NESTED, RESTORES, WANTS_CALL_SLOT = 1, 2, 4, 8, 16, 32
 # The most bytes of a call's inputs in a slot, and of its results.
 MAX_IN_A_SLOT = 64 << 10
 # How long to spin for a frame that is about to come, in seconds.

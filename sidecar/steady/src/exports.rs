@@ -11,7 +11,7 @@ use crate::caller::{Caller, Outcome};
 use crate::card::Card;
 use crate::plan::{Leaf, Plan};
 use crate::server::{Event, Server, Tally};
-use crate::slots::{Slots, Terms};
+use crate::slots::{CallSlots, Terms};
 
 /// In place of a kind: all of them.
 const ANY: u64 = 0;
@@ -46,7 +46,7 @@ extern "C" fn steady_caller_wait(caller: &Caller, socket: RawFd) -> Outcome {
 
 #[unsafe(no_mangle)]
 extern "C" fn steady_server_open(board: RawFd, link: RawFd) -> Option<Box<Server>> {
-    Slots::new(board, link).ok().map(Server::new).map(Box::new)
+    CallSlots::new(board, link).ok().map(Server::new).map(Box::new)
 }
 
 #[unsafe(no_mangle)]

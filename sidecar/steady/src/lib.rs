@@ -1,6 +1,6 @@
 //! `libsteady.so`: the engine's path for steady calls. The Python package loads it, in callers and in the executor.
 //!
-//! A `caller` has a slot in shared `memory`, for calls of one shape to one model. It writes its inputs there and
+//! A `caller` has a call slot in shared `memory`, for calls of one shape to one model. It writes its inputs there and
 //! counts up. The `server` runs on the model's thread: it takes the `waiting` calls, gathers them as a `plan`
 //! says, has the `card` replay a graph, and wakes their callers together. Python reaches both through `exports`.
 //!

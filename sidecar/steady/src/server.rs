@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use crate::card::Card;
 use crate::cores::Cores;
 use crate::plan::Plan;
-use crate::slots::{Slots, Terms};
+use crate::slots::{CallSlots, Terms};
 use crate::waiting::{self, Call};
 
 /// How long it spins for the next call.
@@ -48,7 +48,7 @@ pub struct Tally {
 }
 
 pub struct Server {
-    pub slots: Slots,
+    pub slots: CallSlots,
     pub card: Option<Card>,
     pub plans: BTreeMap<(u64, usize), Plan>,
     pub tallies: BTreeMap<usize, Tally>,
@@ -63,7 +63,7 @@ pub struct Server {
 }
 
 impl Server {
-    pub fn new(slots: Slots) -> Self {
+    pub fn new(slots: CallSlots) -> Self {
         Self {
             slots,
             card: None,

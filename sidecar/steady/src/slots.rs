@@ -1,4 +1,4 @@
-//! The executor's ends of a model's slots. Each has a socket, on which its caller rings and which ends with it.
+//! The executor's ends of a model's call slots. Each has a socket, on which its caller rings and which ends with it.
 
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
@@ -23,7 +23,7 @@ pub struct Terms {
     pub size: usize,
 }
 
-pub struct Slot {
+pub struct CallSlot {
     pub memory: Mapping<Head>,
     pub terms: Terms,
     socket: OwnedFd,
@@ -32,14 +32,14 @@ pub struct Slot {
     is_busy: bool,
 }
 
-pub struct Slots {
+pub struct CallSlots {
     board: Mapping<Board>,
     poll: OwnedFd,
-    slots: Vec<Option<Slot>>,
+    slots: Vec<Option<CallSlot>>,
     sleepers: Sleepers,
 }
 
-impl Slots {
+impl CallSlots {
     pub fn new(board: RawFd, link: RawFd) -> io::Result<Self> {
         // SAFETY: The descriptor is new, so nothing else owns it.
         let poll = unsafe { OwnedFd::from_raw_fd(checked(libc::epoll_create1(libc::EPOLL_CLOEXEC))?) };
@@ -64,12 +64,12 @@ impl Slots {
         let memory = Mapping::slot(file, terms.size)?;
         self.control(libc::EPOLL_CTL_ADD, socket.as_raw_fd(), number as u64)?;
         self.slots.resize_with(self.slots.len().max(number + 1), || None);
-        self.slots[number] = Some(Slot { memory, terms, socket, noticed: 0, is_busy: false });
+        self.slots[number] = Some(CallSlot { memory, terms, socket, noticed: 0, is_busy: false });
         self.board.open_slots.fetch_add(1, Relaxed);
         Ok(number)
     }
 
-    pub fn get(&self, number: usize) -> Option<&Slot> {
+    pub fn get(&self, number: usize) -> Option<&CallSlot> {
         self.slots.get(number)?.as_ref()
     }
 
@@ -142,7 +142,7 @@ impl Slots {
     }
 }
 
-impl Drop for Slots {
+impl Drop for CallSlots {
     fn drop(&mut self) {
         (0..self.slots.len()).for_each(|number| self.close(number));
         self.wake();

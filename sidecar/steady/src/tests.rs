@@ -12,7 +12,7 @@ use crate::caller::{Caller, Outcome};
 use crate::card::Card;
 use crate::plan::{Leaf, Plan};
 use crate::server::{Event, Server};
-use crate::slots::{Slots, Terms};
+use crate::slots::{CallSlots, Terms};
 
 const MOST: usize = 8;
 const WORD: usize = size_of::<u64>();
@@ -84,7 +84,7 @@ impl Worker {
 impl Bench {
     fn new() -> Self {
         let (board, link) = (tempfile::tempfile().unwrap(), <[_; 2]>::from(UnixStream::pair().unwrap()));
-        let mut server = Server::new(Slots::new(board.as_raw_fd(), link[0].as_raw_fd()).unwrap());
+        let mut server = Server::new(CallSlots::new(board.as_raw_fd(), link[0].as_raw_fd()).unwrap());
         server.card = Some(Card { launch, query, stream: 0 });
         Self { server, board, link, doubt: AtomicBool::new(false), memory: vec![0; 2 * MOST] }
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::model::State;
 use super::{Dispatcher, Effect, Executor};
-use crate::frame::{Entry, Frame, Kind, NESTED, RAISED, RESTORES, ROOM, SPIN, WANTS_SLOT};
+use crate::frame::{Entry, Frame, Kind, NESTED, RAISED, RESTORES, ROOM, SPIN, WANTS_CALL_SLOT};
 use crate::layout::Shape;
 use crate::messages::{Caller, Code, Failure, ModelId};
 use crate::queue::Call;
@@ -41,8 +41,8 @@ impl Dispatcher {
             .and_then(|()| Shape::of(frame.tail).map_err(|error| Code::Invalid.with(error)));
         let Shape { key, size, rows, length } = shape.inspect_err(|_| model.series.refused.inc())?;
         let entry = Entry { caller, share, size, rows, length };
-        let wants_slot = frame.flags & (WANTS_SLOT | NESTED) == WANTS_SLOT;
-        let call = Call { entry, key, arrived: self.now, suspect: false, restores, wants_slot };
+        let wants_call_slot = frame.flags & (WANTS_CALL_SLOT | NESTED) == WANTS_CALL_SLOT;
+        let call = Call { entry, key, arrived: self.now, suspect: false, restores, wants_call_slot };
         self.connections.entry(caller).or_default().calling = true;
         // The model has no room until the callback has returned, which waits for this.
         if frame.flags & NESTED != 0 && self.in_flight.values().any(|(model, _)| *model == id) {
@@ -90,10 +90,10 @@ impl Dispatcher {
             }
             model.series.queue_seconds.observe((self.now - call.arrived).as_secs_f64());
         }
-        let wanting = batch.iter().filter(|call| call.wants_slot && !call.suspect && !self.draining);
+        let wanting = batch.iter().filter(|call| call.wants_call_slot && !call.suspect && !self.draining);
         let entries: Vec<_> = wanting.map(|call| call.entry).collect();
         if !entries.is_empty() {
-            let frame = Frame { entries, ..Frame::new(Kind::Slot, 0, &first.key) };
+            let frame = Frame { entries, ..Frame::new(Kind::CallSlot, 0, &first.key) };
             self.effects.push_back(Effect::ToModel(id, frame.encode(), None));
         }
         let entries = batch.iter().map(|call| call.entry).collect();

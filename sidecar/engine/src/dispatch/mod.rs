@@ -33,7 +33,7 @@ pub enum Effect {
     ToCaller(Caller, Vec<u8>),
     Status(Caller, Status),
     /// Pass the socket of a slot on. If that fails, the caller does without.
-    Slot(Caller, File),
+    CallSlot(Caller, File),
     /// Have the executor start a thread for this model, with a link of its own.
     OpenModel(ModelId),
     ToModel(ModelId, Vec<u8>, Option<Arc<File>>),
@@ -131,7 +131,7 @@ impl Dispatcher {
     pub fn drain(&mut self) {
         self.draining = true;
         for (id, _) in self.models.iter().filter(|(_, model)| model.is_loaded()) {
-            self.effects.push_back(Effect::ToModel(*id, Frame::new(Kind::Slot, 0, &[]).encode(), None));
+            self.effects.push_back(Effect::ToModel(*id, Frame::new(Kind::CallSlot, 0, &[]).encode(), None));
         }
     }
 
@@ -187,7 +187,7 @@ impl Dispatcher {
             Kind::Failed => self.failed(id, &frame, &serde_json::from_slice(frame.tail).ok()?),
             Kind::Again => self.again(&frame),
             Kind::Ask => self.ask(id, &frame),
-            Kind::Slot => self.effects.extend(file.map(|file| Effect::Slot(frame.number, file))),
+            Kind::CallSlot => self.effects.extend(file.map(|file| Effect::CallSlot(frame.number, file))),
             Kind::Control => self.note(id, serde_json::from_slice(frame.tail).ok()?, file),
             Kind::Call | Kind::Reply | Kind::Batch | Kind::Attach | Kind::Detach | Kind::Answer => {
                 return None;

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde_json::{Value, json};
 
 use super::*;
-use crate::frame::{Entry, NESTED, RAISED, RESTORES, ROOM, WANTS_SLOT};
+use crate::frame::{Entry, NESTED, RAISED, RESTORES, ROOM, WANTS_CALL_SLOT};
 use crate::socket::memory_file;
 
 /// The first model and its share. Both are numbered from 1, in the order in which they are made.
@@ -142,7 +142,7 @@ impl Bench {
                 Some(format!("{:?} to {caller}", Frame::parse(&frame).unwrap().kind))
             }
             Effect::ToModel(id, frame, file) => describe(id, &Frame::parse(&frame).unwrap(), file.is_some()),
-            Effect::Slot(caller, _) => Some(format!("slot to {caller}")),
+            Effect::CallSlot(caller, _) => Some(format!("slot to {caller}")),
             Effect::OpenModel(_) | Effect::Status(..) => None,
         });
         words.collect::<Vec<String>>().join(", ")
@@ -156,7 +156,7 @@ fn describe(model: ModelId, frame: &Frame, has_file: bool) -> Option<String> {
         Kind::Attach => return None,
         Kind::Batch if flags & NESTED != 0 => format!("nested {callers:?} on {model}"),
         Kind::Batch => format!("{callers:?} on {model}"),
-        Kind::Slot => format!("slots for {callers:?}"),
+        Kind::CallSlot => format!("slots for {callers:?}"),
         Kind::Detach => format!("detach {number}"),
         Kind::Answer => format!("answer {:?} from {number}", String::from_utf8_lossy(tail)),
         _ => {
@@ -494,10 +494,10 @@ fn a_nested_call_passes_the_queue_only_while_its_model_is_at_work() {
 fn a_wish_for_a_slot_goes_ahead_of_its_batch_until_the_engine_drains() {
     let mut bench = Bench::new();
     bench.call(1);
-    bench.call_with(2, SHARE, WANTS_SLOT);
+    bench.call_with(2, SHARE, WANTS_CALL_SLOT);
     assert_eq!(bench.effects(), "slots for [2], [1, 2] on 1");
-    bench.0.hear_model(MODEL, &Frame::new(Kind::Slot, 2, &[]).encode(), memory_file().ok());
-    bench.call_with(3, SHARE, WANTS_SLOT);
+    bench.0.hear_model(MODEL, &Frame::new(Kind::CallSlot, 2, &[]).encode(), memory_file().ok());
+    bench.call_with(3, SHARE, WANTS_CALL_SLOT);
     bench.0.drain();
     bench.finish(&[1, 2]);
     assert_eq!(bench.effects(), "slot to 2, slots for [], Reply to 1, Reply to 2, [3] on 1");

@@ -10,7 +10,7 @@ from typing import Any, BinaryIO
 
 from gpuslice import _wire
 from gpuslice._executor.requests import CallerSegment, Request
-from gpuslice._wire import AGAIN, ASK, ATTACH, DETACH, DONE, ENTRY, FAILED, HEAD, ROOM, SLOT, VERSION
+from gpuslice._wire import AGAIN, ASK, ATTACH, CALL_SLOT, DETACH, DONE, ENTRY, FAILED, HEAD, ROOM, VERSION
 
 
 class Closed(BaseException):
@@ -71,7 +71,7 @@ class Link:
             self._segments[HEAD.unpack_from(frame)[4]] = CallerSegment(file)
         elif frame[1] == DETACH and (segment := self._segments.pop(HEAD.unpack_from(frame)[4], None)):
             segment.close()
-        elif frame[1] == SLOT and len(frame) == HEAD.size:
+        elif frame[1] == CALL_SLOT and len(frame) == HEAD.size:
             self.is_draining = True
         return frame, file
 
@@ -108,7 +108,7 @@ class Link:
         self._send(HEAD.pack(VERSION, ASK, 0, 0, request.caller) + tail)
 
     def give_slot(self, request: Request, link: socket.socket) -> None:
-        self._send(HEAD.pack(VERSION, SLOT, 0, 0, request.caller), link)
+        self._send(HEAD.pack(VERSION, CALL_SLOT, 0, 0, request.caller), link)
 
     def _send(self, frame: bytes, file: BinaryIO | socket.socket | None = None) -> None:
         try:

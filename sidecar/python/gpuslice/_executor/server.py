@@ -23,7 +23,7 @@ from gpuslice._executor.runner import Runner, Turn
 from gpuslice._executor.served import Served
 from gpuslice._executor.steady import Steady
 from gpuslice._tensors import loaded_torch
-from gpuslice._wire import BATCH, CONTROL, HEAD, NESTED, SLOT, SPIN
+from gpuslice._wire import BATCH, CALL_SLOT, CONTROL, HEAD, NESTED, SPIN
 
 # What it takes to get the next batch onto the card: seconds, and seconds for each byte of its inputs.
 _LEAD, _LEAD_A_BYTE = 0.000_25, 1 / 25e9
@@ -157,7 +157,7 @@ class Server:
                     if not frame[2] & NESTED:
                         self._link.has_offered_room = False
                     self._serve_batch(frame)
-                elif frame[1] == SLOT and not self._link.is_draining:
+                elif frame[1] == CALL_SLOT and not self._link.is_draining:
                     self._steady.offer(*self._link.batch(frame))
 
     def _serve_batch(self, frame: bytes) -> None:

@@ -1,4 +1,4 @@
-"""The executor's ends of a model's slots, and the native loop that serves them."""
+"""The executor's ends of a model's call slots, and the native loop that serves them."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from gpuslice._executor.window import BATCH_BYTES
 from gpuslice._layout import Array, Placement
 from gpuslice._native import words
 from gpuslice._segment import memory_file
-from gpuslice._wire import HEAD, SLOT, VERSION
+from gpuslice._wire import CALL_SLOT, HEAD, VERSION
 
 # In place of a kind: all of them.
 ANY = 0
@@ -33,7 +33,7 @@ class Event(enum.IntEnum):
 _EVENTS = list(Event)
 
 
-class Slots:
+class CallSlots:
     def __init__(self, link: int, doubt: ctypes.c_bool) -> None:
         self._library, self._board = _native.library(), memory_file()
         self._server = self._library.server_open(self._board.fileno(), link)
@@ -65,7 +65,7 @@ class Slots:
             number = self._library.server_add(self._server, file.fileno(), near.dup().detach(), terms)
             if number < 0:
                 raise OSError("a slot cannot be mapped")
-            frame = HEAD.pack(VERSION, SLOT, 0, 0, number) + results
+            frame = HEAD.pack(VERSION, CALL_SLOT, 0, 0, number) + results
             _wire.send(near, frame, file.fileno(), self._board.fileno())
         return far
 

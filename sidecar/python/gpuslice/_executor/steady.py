@@ -23,7 +23,7 @@ from gpuslice._executor.requests import Request
 from gpuslice._executor.route import Route
 from gpuslice._executor.runner import Runner, Turn
 from gpuslice._executor.served import Served
-from gpuslice._executor.slots import Event, Slots
+from gpuslice._executor.slots import CallSlots, Event
 from gpuslice._executor.window import BATCH_BYTES
 from gpuslice._layout import Placement, read_layout
 from gpuslice._wire import MAX_IN_A_SLOT
@@ -58,7 +58,7 @@ class Steady:
 
     def __init__(self, link: Link, model: Served, runner: Runner, planner: Planner) -> None:
         self._link, self._model, self._runner, self._planner = link, model, runner, planner
-        self._slots: Slots | None = None
+        self._slots: CallSlots | None = None
         self._kinds: dict[int, Kind] = {}
         self._numbers = itertools.count(1)
         self._doubt = doubts.Doubt(model.is_declared)
@@ -94,7 +94,7 @@ class Steady:
         model, sizes = self._model, [placement.size for placement in kind.placements()]
         if max(sizes) > MAX_IN_A_SLOT or not self._stands(kind) or model.owner not in (None, request.share):
             return
-        slots = self._slots = self._slots or Slots(self._link.fileno(), self._doubt.flag)
+        slots = self._slots = self._slots or CallSlots(self._link.fileno(), self._doubt.flag)
         self._kinds = {number: each for number, each in self._kinds.items() if slots.count(number)}
         number = next((number for number, each in self._kinds.items() if each == kind), None)
         if slots.count() >= model.options["max-queue"] or (
@@ -152,7 +152,7 @@ class Steady:
             self.close()
         return event is Event.FRAME, event is Event.TIME and not has_served
 
-    def _review(self, slots: Slots) -> bool:
+    def _review(self, slots: CallSlots) -> bool:
         """Closes the slots that must close, and returns whether any is left."""
         slots.forget_plans()
         if self._doubt.has_seen_a_thread or self._link.is_draining or self._model.is_on_host:
@@ -170,7 +170,7 @@ class Steady:
             del self._kinds[number]
         return slots.count() > 0
 
-    def _run(self, slots: Slots, deadline: float) -> Event:
+    def _run(self, slots: CallSlots, deadline: float) -> Event:
         while True:
             event, number, count = slots.serve(deadline - time.monotonic())
             if event is Event.UNPLANNED:
@@ -187,7 +187,7 @@ class Steady:
             else:
                 return event
 
-    def _plan(self, slots: Slots, number: int, count: int) -> None:
+    def _plan(self, slots: CallSlots, number: int, count: int) -> None:
         kind = self._kinds[number]
         try:
             shape = kind.shape(count)
@@ -203,7 +203,7 @@ class Steady:
             slots.close(number)
             raise
 
-    def _report(self, slots: Slots) -> bool:
+    def _report(self, slots: CallSlots) -> bool:
         tallies = list(slots.tallies())
         if tallies:
             self._link.report(op="steady", tallies=tallies)
