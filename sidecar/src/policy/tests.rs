@@ -85,17 +85,17 @@ fn describe(snapshot: &Snapshot, reclaim: Reclaim) -> String {
     words.collect::<Vec<_>>().join(", ")
 }
 
-fn plan<const N: usize>(processes: [Process; N]) -> String {
+fn actions<const N: usize>(processes: [Process; N]) -> String {
     describe(&Snapshot { now: NOW, processes: processes.into(), arrivals: Vec::new() }, Reclaim::Processes)
 }
 
 #[test]
 fn the_ladder_goes_down_one_step_at_a_time() {
     let (idle, waiter) = (process(0, 2500, 5000), waiting(process(1, 0, 0), 1, 2048));
-    assert_eq!(plan([idle.clone(), waiter.clone()]), "caches 0");
-    assert_eq!(plan([ordered(idle.clone(), Step::Caches, 5), waiter.clone()]), "");
-    assert_eq!(plan([swept(idle.clone()), waiter.clone()]), "shrink 0");
-    assert_eq!(plan([shrunk(idle), waiter]), "park 0");
+    assert_eq!(actions([idle.clone(), waiter.clone()]), "caches 0");
+    assert_eq!(actions([ordered(idle.clone(), Step::Caches, 5), waiter.clone()]), "");
+    assert_eq!(actions([swept(idle.clone()), waiter.clone()]), "shrink 0");
+    assert_eq!(actions([shrunk(idle), waiter]), "park 0");
 }
 
 #[test]
@@ -103,17 +103,17 @@ fn the_executors_models_are_moved_before_anyone_is_parked_even_while_it_works() 
     let notes = [Note::Executor].into_iter().collect();
     let mut executor = Process { notes, ..swept(process(2, 1000, 0)) };
     let (idle, waiter) = (shrunk(process(0, 1000, 5000)), waiting(process(1, 0, 0), 1, 1500));
-    assert_eq!(plan([idle.clone(), executor.clone(), waiter.clone()]), "models 2");
-    assert_eq!(plan([idle.clone(), ordered(executor.clone(), Step::Models, 500), waiter.clone()]), "");
+    assert_eq!(actions([idle.clone(), executor.clone(), waiter.clone()]), "models 2");
+    assert_eq!(actions([idle.clone(), ordered(executor.clone(), Step::Models, 500), waiter.clone()]), "");
     executor.tried[Step::Models as usize] = ago(1);
-    assert_eq!(plan([idle, executor, waiter]), "park 0");
+    assert_eq!(actions([idle, executor, waiter]), "park 0");
 }
 
 #[test]
 fn only_as_many_are_parked_as_are_needed_longest_idle_first() {
     let idle = |slot, millis| shrunk(process(slot, 700, millis));
     assert_eq!(
-        plan([idle(0, 1000), idle(1, 9000), idle(2, 5000), waiting(process(3, 0, 0), 1, 2000)]),
+        actions([idle(0, 1000), idle(1, 9000), idle(2, 5000), waiting(process(3, 0, 0), 1, 2000)]),
         "park 1, park 2"
     );
 }
@@ -124,7 +124,7 @@ fn nobody_is_parked_for_what_a_process_that_has_just_stopped_will_soon_swap() {
         let (mut last, mut waiter) = (shrunk(process(0, 1000, idle)), waiting(process(2, 0, 0), 1, 1500));
         last.cards[0].swappable = Bytes::mib(1000);
         waiter.want.as_mut().unwrap().since = ago(waited);
-        plan([last, shrunk(process(1, 1000, 5000)), waiter])
+        actions([last, shrunk(process(1, 1000, 5000)), waiter])
     };
     assert_eq!([with(30, 20), with(110, 100), with(10, 100)], ["", "swap 0", "park 1"]);
 }
@@ -133,28 +133,31 @@ fn nobody_is_parked_for_what_a_process_that_has_just_stopped_will_soon_swap() {
 fn a_caller_that_retries_is_refused_once_before_anyone_is_parked() {
     let mut waiter = waiting(process(1, 0, 0), 1, 2048);
     waiter.want.as_mut().unwrap().retries = true;
-    assert_eq!(plan([swept(process(0, 2500, 5000)), waiter.clone()]), "shrink 0");
-    assert_eq!(plan([shrunk(process(0, 2500, 5000)), waiter]), "refuse 1");
+    assert_eq!(actions([swept(process(0, 2500, 5000)), waiter.clone()]), "shrink 0");
+    assert_eq!(actions([shrunk(process(0, 2500, 5000)), waiter]), "refuse 1");
 }
 
 #[test]
 fn a_request_that_no_eviction_could_satisfy_is_refused_at_once() {
     let pinned =
         Process { blockers: [Blocker::Exported].into_iter().collect(), ..shrunk(process(0, 2000, 5000)) };
-    assert_eq!(plan([pinned, shrunk(process(2, 100, 5000)), waiting(process(1, 0, 0), 1, 2048)]), "refuse 1");
+    assert_eq!(
+        actions([pinned, shrunk(process(2, 100, 5000)), waiting(process(1, 0, 0), 1, 2048)]),
+        "refuse 1"
+    );
 }
 
 #[test]
 fn a_busy_process_is_waited_for_and_its_own_small_request_passes() {
     let (busy, waiter) = (swept(process(0, 2500, 0)), waiting(process(1, 0, 0), 1, 2048));
-    assert_eq!(plan([busy.clone(), waiter.clone()]), "");
-    assert_eq!(plan([waiting(busy, 2, 20), waiter]), "pass 0");
+    assert_eq!(actions([busy.clone(), waiter.clone()]), "");
+    assert_eq!(actions([waiting(busy, 2, 20), waiter]), "pass 0");
 }
 
 #[test]
 fn of_two_that_wait_for_each_other_the_later_gives_up() {
     let hungry = |slot, ticket| waiting(swept(process(slot, 1400, 0)), ticket, 1000);
-    assert_eq!(plan([hungry(0, 8), hungry(1, 7)]), "refuse 0");
+    assert_eq!(actions([hungry(0, 8), hungry(1, 7)]), "refuse 0");
 }
 
 #[test]
@@ -184,59 +187,59 @@ fn a_park_that_has_begun_is_waited_for_past_max_wait() {
         state: Some(State::Parking),
         ..ordered(shrunk(process(0, 2500, age)), Step::Park, age)
     };
-    assert_eq!(plan([slow(30_000), waiting(process(1, 0, 0), 1, 2048)]), "");
-    assert_eq!(plan([slow(61_000), waiting(process(1, 0, 0), 1, 2048)]), "refuse 1");
+    assert_eq!(actions([slow(30_000), waiting(process(1, 0, 0), 1, 2048)]), "");
+    assert_eq!(actions([slow(61_000), waiting(process(1, 0, 0), 1, 2048)]), "refuse 1");
 }
 
 #[test]
 fn a_restless_process_is_parked_in_a_short_rest_once_someone_has_waited_long() {
     let (sleeper, mut waiter) =
         (Process { restless: 5, ..shrunk(process(0, 2500, 300)) }, waiting(process(1, 0, 0), 1, 2048));
-    assert_eq!(plan([sleeper.clone(), waiter.clone()]), "");
+    assert_eq!(actions([sleeper.clone(), waiter.clone()]), "");
     waiter.want.as_mut().unwrap().since = ago(2500);
-    assert_eq!(plan([sleeper, waiter]), "park 0");
+    assert_eq!(actions([sleeper, waiter]), "park 0");
 }
 
 #[test]
 fn a_stuck_sweep_delays_other_caches_briefly_and_parking_until_its_deadline() {
     let stuck = |age| ordered(process(0, 1000, 9000), Step::Caches, age);
     let waiter = waiting(process(2, 0, 0), 1, 1400);
-    assert_eq!(plan([stuck(10), process(1, 1000, 5000), waiter.clone()]), "");
-    assert_eq!(plan([stuck(100), process(1, 1000, 5000), waiter.clone()]), "caches 1");
-    assert_eq!(plan([stuck(100), shrunk(process(1, 1000, 5000)), waiter.clone()]), "");
-    assert_eq!(plan([stuck(2100), shrunk(process(1, 1000, 5000)), waiter]), "park 1");
+    assert_eq!(actions([stuck(10), process(1, 1000, 5000), waiter.clone()]), "");
+    assert_eq!(actions([stuck(100), process(1, 1000, 5000), waiter.clone()]), "caches 1");
+    assert_eq!(actions([stuck(100), shrunk(process(1, 1000, 5000)), waiter.clone()]), "");
+    assert_eq!(actions([stuck(2100), shrunk(process(1, 1000, 5000)), waiter]), "park 1");
 }
 
 #[test]
 fn a_sweep_just_past_its_deadline_is_not_taken_for_a_stopped_process() {
     let stuck = |age| ordered(process(0, 2500, 9000), Step::Caches, age);
     let waiter = waiting(process(1, 0, 0), 1, 2048);
-    assert_eq!(plan([stuck(2040), waiter.clone()]), "");
-    assert_eq!(plan([stuck(2600), waiter]), "refuse 1");
+    assert_eq!(actions([stuck(2040), waiter.clone()]), "");
+    assert_eq!(actions([stuck(2600), waiter]), "refuse 1");
 }
 
 #[test]
 fn the_dead_are_waited_for_and_nobody_else_is_disturbed() {
     let dead = Process { state: None, ..process(0, 2000, 0) };
-    assert_eq!(plan([dead, process(1, 400, 5000), waiting(process(2, 0, 0), 1, 2000)]), "");
+    assert_eq!(actions([dead, process(1, 400, 5000), waiting(process(2, 0, 0), 1, 2000)]), "");
 }
 
 #[test]
 fn a_process_that_keeps_waking_must_be_idle_for_longer() {
     let sleeper = |restless| Process { restless, ..shrunk(process(0, 2500, 600)) };
-    assert_eq!(plan([sleeper(1), waiting(process(1, 0, 0), 1, 2048)]), "park 0");
-    assert_eq!(plan([sleeper(2), waiting(process(1, 0, 0), 1, 2048)]), "");
+    assert_eq!(actions([sleeper(1), waiting(process(1, 0, 0), 1, 2048)]), "park 0");
+    assert_eq!(actions([sleeper(2), waiting(process(1, 0, 0), 1, 2048)]), "");
 }
 
 #[test]
 fn however_restless_a_process_was_it_is_parked_well_before_the_deadline() {
     let sleeper = Process { restless: 40, ..shrunk(process(0, 2500, 2500)) };
-    assert_eq!(plan([sleeper, waiting(process(1, 0, 0), 1, 2048)]), "park 0");
+    assert_eq!(actions([sleeper, waiting(process(1, 0, 0), 1, 2048)]), "park 0");
 }
 
 #[test]
 fn an_overshoot_starts_the_ladder_with_nobody_waiting() {
-    assert_eq!(plan([process(0, 1000, 5000), process(1, 2100, 0)]), "caches 0");
+    assert_eq!(actions([process(0, 1000, 5000), process(1, 2100, 0)]), "caches 0");
 }
 
 #[test]
@@ -258,9 +261,9 @@ fn parking_runs_ahead_of_demand_only_under_sustained_pressure() {
 
 #[test]
 fn idle_after_empties_caches_and_then_the_heap() {
-    assert_eq!(plan([process(0, 100, 59_000)]), "");
-    assert_eq!(plan([process(0, 100, 61_000)]), "caches 0");
-    assert_eq!(plan([swept(process(0, 100, 61_000))]), "trim 0");
+    assert_eq!(actions([process(0, 100, 59_000)]), "");
+    assert_eq!(actions([process(0, 100, 61_000)]), "caches 0");
+    assert_eq!(actions([swept(process(0, 100, 61_000))]), "trim 0");
 }
 
 prop_compose! {

@@ -21,7 +21,7 @@ fn check(code: u32) -> Result<(), u32> {
 
 impl Card {
     pub fn begin(&self, graph: usize) -> Result<(), u32> {
-        // SAFETY: The makers of the card and of the graph's plan have promised that all of these are good.
+        // SAFETY: The makers of the card and of the graph's layout have promised that all of these are good.
         check(unsafe { (self.launch)(graph, self.stream) })
     }
 

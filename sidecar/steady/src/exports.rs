@@ -7,9 +7,9 @@ use std::slice;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
+use crate::batch_layout::{BatchLayout, Leaf};
 use crate::caller::{Caller, Outcome};
 use crate::card::Card;
-use crate::plan::{Leaf, Plan};
 use crate::server::{Event, Server, Tally};
 use crate::slots::{CallSlots, Terms};
 
@@ -87,7 +87,7 @@ extern "C" fn steady_server_use_card(server: &mut Server, card: &Card) {
 
 /// `leaves` has the inputs, and then the results.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn steady_server_plan(
+unsafe extern "C" fn steady_server_set_layout(
     server: &mut Server,
     kind: u64,
     count: usize,
@@ -98,14 +98,16 @@ unsafe extern "C" fn steady_server_plan(
 ) {
     // SAFETY: Python passes that many.
     let (inputs, results) = unsafe { slice::from_raw_parts(leaves, inputs + results) }.split_at(inputs);
-    server.plans.insert((kind, count), Plan { inputs: inputs.into(), results: results.into(), graph });
+    server
+        .layouts
+        .insert((kind, count), BatchLayout { inputs: inputs.into(), results: results.into(), graph });
 }
 
 /// A batch that is gathered then goes unanswered, and its slots close.
 #[unsafe(no_mangle)]
-extern "C" fn steady_server_forget_plans(server: &mut Server) {
+extern "C" fn steady_server_forget_layouts(server: &mut Server) {
     server.give_up();
-    server.plans.clear();
+    server.layouts.clear();
 }
 
 #[unsafe(no_mangle)]

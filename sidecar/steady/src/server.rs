@@ -8,9 +8,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
+use crate::batch_layout::BatchLayout;
 use crate::card::Card;
 use crate::cores::Cores;
-use crate::plan::Plan;
 use crate::slots::{CallSlots, Terms};
 use crate::waiting::{self, Call};
 
@@ -28,8 +28,8 @@ pub enum Event {
     Time,
     /// Another thread may have changed the model. The calls that wait now are served once that has been checked.
     Doubt,
-    /// The next batch is of this kind and size, which have no plan.
-    Unplanned(u64, usize),
+    /// The next batch is of this kind and size, which have no layout.
+    NoLayout(u64, usize),
     /// Such a batch is gathered. Its results must be in place when the loop goes on.
     Gathered(u64, usize),
     /// The driver returned this code, and the batch's slots are closed.
@@ -50,7 +50,7 @@ pub struct Tally {
 pub struct Server {
     pub slots: CallSlots,
     pub card: Option<Card>,
-    pub plans: BTreeMap<(u64, usize), Plan>,
+    pub layouts: BTreeMap<(u64, usize), BatchLayout>,
     pub tallies: BTreeMap<usize, Tally>,
     waiting: Vec<Call>,
     batch: Vec<Call>,
@@ -67,7 +67,7 @@ impl Server {
         Self {
             slots,
             card: None,
-            plans: BTreeMap::new(),
+            layouts: BTreeMap::new(),
             tallies: BTreeMap::new(),
             waiting: Vec::new(),
             batch: Vec::new(),
@@ -140,16 +140,18 @@ impl Server {
 
     fn serve_batch(&mut self) -> Option<Event> {
         let (kind, count) = waiting::next_batch(&self.waiting)?;
-        let Some(plan) = self.plans.get(&(kind, count)) else { return Some(Event::Unplanned(kind, count)) };
+        let Some(layout) = self.layouts.get(&(kind, count)) else {
+            return Some(Event::NoLayout(kind, count));
+        };
         waiting::take(&mut self.waiting, (kind, count), &mut self.batch);
         self.since = Instant::now();
         for (place, call) in self.batch.iter().enumerate() {
-            self.slots.get(call.slot).inspect(|slot| plan.gather(place, &slot.memory));
+            self.slots.get(call.slot).inspect(|slot| layout.gather(place, &slot.memory));
         }
-        let Some(card) = self.card.filter(|_| plan.graph != 0) else {
+        let Some(card) = self.card.filter(|_| layout.graph != 0) else {
             return Some(Event::Gathered(kind, count));
         };
-        let begun = card.begin(plan.graph);
+        let begun = card.begin(layout.graph);
         // The last batch's callers are woken while the card works on this one.
         self.slots.wake();
         if let Err(code) = begun.and_then(|()| card.await_landing(self.may_spin)) {
@@ -163,12 +165,12 @@ impl Server {
     fn answer(&mut self) {
         let Some(first) = self.batch.first() else { return };
         let (count, now) = (self.batch.len(), Instant::now());
-        let Some(plan) = self.plans.get(&(first.terms.kind, count)) else { return self.give_up() };
+        let Some(layout) = self.layouts.get(&(first.terms.kind, count)) else { return self.give_up() };
         let tally = self.tallies.entry(count).or_insert(Tally { size: count as u64, ..Tally::default() });
         tally.batches += 1;
         tally.computed += (now - self.since).as_nanos() as u64;
         for (place, call) in self.batch.drain(..).enumerate() {
-            self.slots.get(call.slot).inspect(|slot| plan.deal(place, &slot.memory));
+            self.slots.get(call.slot).inspect(|slot| layout.deal(place, &slot.memory));
             self.slots.answer(call.slot);
             tally.waited += (self.since - call.noticed).as_nanos() as u64;
         }

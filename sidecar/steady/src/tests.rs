@@ -8,9 +8,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
+use crate::batch_layout::{BatchLayout, Leaf};
 use crate::caller::{Caller, Outcome};
 use crate::card::Card;
-use crate::plan::{Leaf, Plan};
 use crate::server::{Event, Server};
 use crate::slots::{CallSlots, Terms};
 
@@ -105,14 +105,14 @@ impl Bench {
     fn serve(&mut self) -> Event {
         loop {
             let event = self.server.serve(Duration::from_millis(100), &self.doubt);
-            let Event::Unplanned(kind, count) = event else { return event };
+            let Event::NoLayout(kind, count) = event else { return event };
             let [inputs, results] = [0, MOST * WORD].map(|at| self.memory.as_mut_ptr() as usize + at);
-            let plan = Plan {
+            let layout = BatchLayout {
                 inputs: vec![Leaf { own: 0, size: WORD, on_host: inputs }],
                 results: vec![Leaf { own: WORD, size: WORD, on_host: results }],
                 graph: inputs | kind as usize,
             };
-            self.server.plans.insert((kind, count), plan);
+            self.server.layouts.insert((kind, count), layout);
         }
     }
 

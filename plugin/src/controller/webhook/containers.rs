@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::Injection;
 use super::edit::{add, list, remove};
-use super::plan::{Plan, SIDECAR, STAGE, VOLUME};
+use super::mutation::{Mutation, SIDECAR, STAGE, VOLUME};
 use crate::controller::pod::Spec;
 use crate::layout::{BINARY, NO_DEVICES, Part, VISIBLE_DEVICES};
 
@@ -23,20 +23,21 @@ const INHERITED: [&str; 7] =
 
 /// As a native sidecar it is allocated before the app's containers, and does not keep a Job from ending.
 /// It has no probe, so nothing waits for a model.
-pub fn sidecar(plan: &Plan, spec: &Spec, first_chosen: &Value, injection: &Injection) -> Value {
+pub fn sidecar(mutation: &Mutation, spec: &Spec, first_chosen: &Value, injection: &Injection) -> Value {
     // On the host's network, a fixed port would let only one such pod run on each node.
     let port = (!spec.host_network).then_some(injection.metrics_port);
     let address = port.map_or_else(|| "127.0.0.1:0".into(), |port| format!("0.0.0.0:{port}"));
-    let args = [vec!["sidecar".into()], plan.settings.to_flags(), vec![format!("--metrics-addr={address}")]];
+    let args =
+        [vec!["sidecar".into()], mutation.settings.to_flags(), vec![format!("--metrics-addr={address}")]];
     let mut sidecar = container(SIDECAR, &args.concat(), spec, injection);
     sidecar["restartPolicy"] = "Always".into();
-    let grpc = plan.grpc().filter(|address| !address.ip().is_loopback()).map(|address| address.port());
+    let grpc = mutation.grpc().filter(|address| !address.ip().is_loopback()).map(|address| address.port());
     for (name, port) in [("gpuslice", port), ("gpuslice-grpc", grpc)] {
         if let Some(port @ 1..) = port {
             list(&mut sidecar, "ports").push(json!({"name": name, "containerPort": port, "protocol": "TCP"}));
         }
     }
-    if let Some(engine) = &plan.settings.engine {
+    if let Some(engine) = &mutation.settings.engine {
         for key in INHERITED {
             match first_chosen.get(key) {
                 Some(value) => sidecar[key] = value.clone(),

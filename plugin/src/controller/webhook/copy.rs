@@ -5,7 +5,7 @@ use gpuslice_api::names::{ACCESS_RESOURCE, ANNOTATION_PREFIX};
 use serde_json::Value;
 
 use super::edit::annotate;
-use super::plan::{SIDECAR, VOLUME};
+use super::mutation::{SIDECAR, VOLUME};
 use crate::controller::pod::{Container, Pod};
 use crate::layout::{BINARY, Part};
 

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::amount::{Compute, number};
 use super::edit::field;
-use super::plan::{PRELOAD, SIDECAR, STAGE};
+use super::mutation::{PRELOAD, SIDECAR, STAGE};
 use crate::controller::pod::Pod;
 
 /// `patched` is what has become of `pod`. Containers that it had already are left as they are.

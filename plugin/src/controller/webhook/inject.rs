@@ -1,4 +1,4 @@
-//! Applies a plan to a pod's JSON. Applying it again changes nothing.
+//! Applies a mutation to a pod's JSON. Applying it again changes nothing.
 
 use gpuslice_api::names::{ACCESS_RESOURCE, HOST_SHARING_VARIABLE, SLICES_RESOURCE};
 use serde::Deserialize;
@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::Injection;
 use super::containers;
 use super::edit::{add, field, list, position_or_insert, remove, request, withdraw};
-use super::plan::{PRELOAD, Plan, SIDECAR, STAGE};
+use super::mutation::{Mutation, PRELOAD, SIDECAR, STAGE};
 use super::preload;
 use super::refusal::Refusal;
 use crate::controller::pod::{Pod, Spec};
@@ -21,19 +21,19 @@ const SCRAPE_PREFIX: &str = "prometheus.io/";
 pub fn inject(original: &Value, injection: &Injection) -> Result<Value, Refusal> {
     let pod = Pod::deserialize(original)?;
     let mut patched = original.clone();
-    let Some(plan) = Plan::of(&pod, injection)? else { return Ok(patched) };
+    let Some(mutation) = Mutation::of(&pod, injection)? else { return Ok(patched) };
     annotate(&mut patched, &pod, injection);
     let spec = field(&mut patched, "spec");
-    add_ours(spec, &pod.spec, &plan, injection);
-    preload::join(spec, &pod.spec, &plan, injection);
+    add_ours(spec, &pod.spec, &mutation, injection);
+    preload::join(spec, &pod.spec, &mutation, injection);
     for kind in KINDS {
-        list(spec, kind).iter_mut().for_each(|container| equip(container, &plan));
+        list(spec, kind).iter_mut().for_each(|container| equip(container, &mutation));
     }
     for secret in &injection.image_pull_secret {
         add(spec, "imagePullSecrets", "name", json!({"name": secret}));
     }
-    if plan.has_card() {
-        steer(spec, &pod.spec, &plan, injection);
+    if mutation.has_card() {
+        steer(spec, &pod.spec, &mutation, injection);
     } else {
         add(spec, "volumes", "name", containers::volume());
     }
@@ -68,11 +68,11 @@ fn annotate(patched: &mut Value, pod: &Pod, injection: &Injection) {
 
 /// Others may have changed our containers since an earlier pass, as registry mirrors and defaults do. That
 /// stands, except in the fields on which the budget depends.
-fn add_ours(spec: &mut Value, read: &Spec, plan: &Plan, injection: &Injection) {
+fn add_ours(spec: &mut Value, read: &Spec, mutation: &Mutation, injection: &Injection) {
     let mut all = KINDS.iter().filter_map(|kind| spec[kind].as_array()).flatten();
     let first_chosen =
-        all.find(|container| container["name"].as_str() == plan.chosen.first().map(String::as_str));
-    let mut wanted = containers::sidecar(plan, read, first_chosen.unwrap_or(&Value::Null), injection);
+        all.find(|container| container["name"].as_str() == mutation.chosen.first().map(String::as_str));
+    let mut wanted = containers::sidecar(mutation, read, first_chosen.unwrap_or(&Value::Null), injection);
     // The engine's sidecar takes the app's mounts, but must see the real NVML.
     if let Some(mounts) = wanted.get_mut("volumeMounts").and_then(Value::as_array_mut) {
         mounts.retain(|mount| !preload::is_preload(mount));
@@ -80,7 +80,7 @@ fn add_ours(spec: &mut Value, read: &Spec, plan: &Plan, injection: &Injection) {
 
     let init = list(spec, "initContainers");
     let mut place = 0;
-    if !plan.has_card() {
+    if !mutation.has_card() {
         place = position_or_insert(init, 0, "name", containers::stage(read, injection)) + 1;
     }
     let place = position_or_insert(init, place, "name", wanted.clone());
@@ -92,17 +92,18 @@ fn add_ours(spec: &mut Value, read: &Spec, plan: &Plan, injection: &Injection) {
     }
 }
 
-fn equip(container: &mut Value, plan: &Plan) {
+fn equip(container: &mut Value, mutation: &Mutation) {
     let name = container["name"].as_str().unwrap_or_default().to_owned();
-    let (is_sidecar, chosen) = (name == SIDECAR, plan.is_chosen(&name));
+    let (is_sidecar, chosen) = (name == SIDECAR, mutation.is_chosen(&name));
     withdraw(container, SLICES_RESOURCE);
-    if plan.has_card() && is_sidecar {
-        return request(container, SLICES_RESOURCE, plan.slices);
+    if mutation.has_card() && is_sidecar {
+        return request(container, SLICES_RESOURCE, mutation.slices);
     }
-    if plan.has_card() && chosen {
+    if mutation.has_card() && chosen {
         return request(container, ACCESS_RESOURCE, 1);
     }
-    let has_our_image = name == STAGE || name == PRELOAD || (is_sidecar && plan.settings.engine.is_none());
+    let has_our_image =
+        name == STAGE || name == PRELOAD || (is_sidecar && mutation.settings.engine.is_none());
     let parts: &[Part] = match (chosen, is_sidecar) {
         (true, _) => &Part::OF_APP,
         (_, true) if has_our_image => &Part::POD,
@@ -116,8 +117,8 @@ fn equip(container: &mut Value, plan: &Plan) {
 }
 
 /// Lets a pod with cards reach their nodes, and be given them there.
-fn steer(spec: &mut Value, read: &Spec, plan: &Plan, injection: &Injection) {
-    if let Some(scheduler) = plan.scheduler {
+fn steer(spec: &mut Value, read: &Spec, mutation: &Mutation, injection: &Injection) {
+    if let Some(scheduler) = mutation.scheduler {
         *field(spec, "schedulerName") = scheduler.into();
     }
     if let (Some(class), None) = (&injection.runtime_class, &read.runtime_class_name) {

@@ -1,6 +1,6 @@
 //! The admission webhooks.
 //!
-//! [`plan`] reads a pod and decides what it gets, or why it is refused. [`inject`] applies the plan, and
+//! [`mutation`] reads a pod and decides what it gets, or why it is refused. [`inject`] applies the mutation, and
 //! [`admission`] answers the API server. What depends on the pod's [`surroundings`] comes before and after: the
 //! namespace's [`policy`], and the [`fit`] to its LimitRanges. A webhook of its own may first [`translate`] a pod
 //! that was written for another tool. A pod's [`terms`] are checked when it is created, and at each edit.
@@ -14,7 +14,7 @@ mod fit;
 #[cfg(test)]
 mod golden;
 mod inject;
-mod plan;
+mod mutation;
 mod policy;
 mod preload;
 mod refusal;

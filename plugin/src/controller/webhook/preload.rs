@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::Injection;
 use super::containers;
 use super::edit::{add, list};
-use super::plan::{JOINER, PRELOAD, Plan, VOLUME};
+use super::mutation::{JOINER, Mutation, PRELOAD, VOLUME};
 use crate::controller::pod::Spec;
 use crate::layout::Part;
 
@@ -18,13 +18,14 @@ pub fn is_preload(mount: &Value) -> bool {
     mount["mountPath"].as_str() == Part::Preload.in_container().to_str()
 }
 
-pub fn join(spec: &mut Value, read: &Spec, plan: &Plan, injection: &Injection) {
+pub fn join(spec: &mut Value, read: &Spec, mutation: &Mutation, injection: &Injection) {
     let mut moved = Vec::new();
     for container in list(spec, "containers") {
         let name = container["name"].as_str().unwrap_or_default().to_owned();
         let mounts = container.get_mut("volumeMounts").and_then(Value::as_array_mut).into_iter().flatten();
         let is_theirs = |mount: &Value| mount["name"] != PRELOAD && mount["name"] != VOLUME;
-        for mount in mounts.filter(|mount| plan.is_chosen(&name) && is_preload(mount) && is_theirs(mount)) {
+        for mount in mounts.filter(|mount| mutation.is_chosen(&name) && is_preload(mount) && is_theirs(mount))
+        {
             let ours =
                 json!({"name": PRELOAD, "mountPath": mount["mountPath"], "subPath": name, "readOnly": true});
             let mut theirs = std::mem::replace(mount, ours);

@@ -4,7 +4,7 @@ use gpuslice_api::{Bytes, Key, Settings, Terms};
 
 use super::amount::Compute;
 use super::containers::FOLLOWS_EDITS;
-use super::plan::{SIDECAR, choose};
+use super::mutation::{SIDECAR, choose};
 use super::refusal::Refusal;
 use super::stock::{self, Stock};
 use crate::controller::pod::{Pod, Resources, Spec};

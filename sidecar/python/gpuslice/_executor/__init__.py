@@ -1,7 +1,7 @@
 """The executor: the one process that has a context and the weights. The sidecar starts it.
 
 Each model has a thread, whose `server` reads orders and batches from its `link`. `loading` makes the `served`
-model. Each kind of call to it has a `route`, and the `planner` chooses between two ways to answer a call.
+model. Each kind of call to it has a `route`, and the `batcher` chooses between two ways to answer a call.
 
 - `eager` runs the model's own code, once. It reaches back to its `caller` for callbacks and random `draws`.
   After it, `state` finds what has changed, and the `journal` saves that.

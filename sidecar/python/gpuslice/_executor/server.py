@@ -15,10 +15,10 @@ from typing import Any, BinaryIO
 
 from gpuslice import _scope
 from gpuslice._executor import frameworks, link, loading, models, turns
+from gpuslice._executor.batcher import Batcher
 from gpuslice._executor.failures import Spoiled, describe, is_out_of_memory
 from gpuslice._executor.journal import Unrestorable
 from gpuslice._executor.link import Closed, Link
-from gpuslice._executor.planner import Planner
 from gpuslice._executor.runner import Runner, Turn
 from gpuslice._executor.served import Served
 from gpuslice._executor.steady import Steady
@@ -56,7 +56,7 @@ def run(first: socket.socket) -> None:
 
 def _serve(own: Link) -> None:
     with _counting:
-        Planner.threads += 1
+        Batcher.threads += 1
     try:
         _load_and_serve(own)
     except Closed:
@@ -79,7 +79,7 @@ def _serve(own: Link) -> None:
     turns.card.leave()
     models.empty_cache()
     with _counting:
-        Planner.threads -= 1
+        Batcher.threads -= 1
 
 
 def _load_and_serve(own: Link) -> None:
@@ -138,8 +138,8 @@ class Server:
     def __init__(self, own: Link, model: Served) -> None:
         self._link, self._model = own, model
         self._runner = Runner(own, model)
-        self._planner = Planner(own, model, self._runner)
-        self._steady = Steady(own, model, self._runner, self._planner)
+        self._batcher = Batcher(own, model, self._runner)
+        self._steady = Steady(own, model, self._runner, self._batcher)
         self._spin = False
         # About the longest that it has lately taken to queue a batch's graph, in seconds.
         self._preparing = 0.0
@@ -163,7 +163,7 @@ class Server:
     def _serve_batch(self, frame: bytes) -> None:
         began, runner = time.monotonic(), self._runner
         flights, graphs = len(runner.flights), runner.graphs_in_a_row
-        self._planner.serve(*self._link.batch(frame))
+        self._batcher.serve(*self._link.batch(frame))
         if len(runner.flights) > flights > 0 and runner.graphs_in_a_row > graphs:
             self._preparing = max(time.monotonic() - began, 0.9 * self._preparing)
 

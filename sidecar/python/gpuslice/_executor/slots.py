@@ -27,7 +27,7 @@ ANY = 0
 class Event(enum.IntEnum):
     """Why the loop has returned. `sidecar/steady/src/server.rs` defines them."""
 
-    FRAME, TIME, DOUBT, UNPLANNED, GATHERED, FAILED = range(6)
+    FRAME, TIME, DOUBT, NO_LAYOUT, GATHERED, FAILED = range(6)
 
 
 _EVENTS = list(Event)
@@ -51,7 +51,7 @@ class CallSlots:
         self._board.close()
 
     def use(self, card: Card) -> None:
-        """Any plan is then out of date."""
+        """Any batch layout is then out of date."""
         if not self._has_card:
             self.inputs, self.results = card.window().inputs, card.window().results
             self._library.server_use_card(self._server, words(*card.for_native_code()))
@@ -78,18 +78,22 @@ class CallSlots:
     def keep_only(self, share: int) -> None:
         self._library.server_keep_only(self._server, share)
 
-    def plan(self, kind: int, shape: Shape, own: tuple[Placement, Placement], graph: Graph | None) -> None:
-        """`own` has one call's inputs and results. The graph must be kept until the plans are forgotten."""
+    def set_layout(
+        self, kind: int, shape: Shape, own: tuple[Placement, Placement], graph: Graph | None
+    ) -> None:
+        """`own` has one call's inputs and results. The graph must be kept until `forget_layouts`."""
         inputs = _leaves(own[0], 0, shape.inputs, address(self.inputs))
         results = _leaves(own[1], own[0].size, shape.outputs, address(self.results))
         handle = graph.graph.raw_cuda_graph_exec() if graph else 0
         leaves = words(*(word for leaf in (*inputs, *results) for word in leaf))
         assert max(shape.inputs.size, shape.outputs.size) <= BATCH_BYTES
-        self._library.server_plan(self._server, kind, shape.count, handle, leaves, len(inputs), len(results))
+        self._library.server_set_layout(
+            self._server, kind, shape.count, handle, leaves, len(inputs), len(results)
+        )
 
-    def forget_plans(self) -> None:
+    def forget_layouts(self) -> None:
         """A batch that is gathered then goes unanswered, and its slots close."""
-        self._library.server_forget_plans(self._server)
+        self._library.server_forget_layouts(self._server)
 
     def serve(self, seconds: float) -> tuple[Event, int, int]:
         event = self._event

@@ -1,7 +1,7 @@
 """Steady calls: which may have a slot, and for how long.
 
 The native loop runs only inside `Steady.serve`, on the model's thread and under its lock. Each time, it
-starts with no plan. Slots whose program no longer stands in for the model have been closed by then.
+starts with no batch layout. Slots whose program no longer stands in for the model have been closed by then.
 """
 
 from __future__ import annotations
@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from gpuslice import _native
 from gpuslice._executor import doubts
+from gpuslice._executor.batcher import Batcher
 from gpuslice._executor.driver import DriverError
 from gpuslice._executor.graphs import have_handles
 from gpuslice._executor.jobs import Shape, Size
 from gpuslice._executor.link import Link
-from gpuslice._executor.planner import Planner
 from gpuslice._executor.requests import Request
 from gpuslice._executor.route import Route
 from gpuslice._executor.runner import Runner, Turn
@@ -56,8 +56,8 @@ class Steady:
     # Whether any model of this executor has given a slot.
     is_used = False
 
-    def __init__(self, link: Link, model: Served, runner: Runner, planner: Planner) -> None:
-        self._link, self._model, self._runner, self._planner = link, model, runner, planner
+    def __init__(self, link: Link, model: Served, runner: Runner, batcher: Batcher) -> None:
+        self._link, self._model, self._runner, self._batcher = link, model, runner, batcher
         self._slots: CallSlots | None = None
         self._kinds: dict[int, Kind] = {}
         self._numbers = itertools.count(1)
@@ -79,7 +79,7 @@ class Steady:
         route = self._model.known_route(key)
         if self._slots is None:
             self._doubt.has_seen_a_thread = False
-        if route is None or _native.library() is None or threading.active_count() > Planner.threads:
+        if route is None or _native.library() is None or threading.active_count() > Batcher.threads:
             return
         with self._model.lock:
             for request in requests:
@@ -113,7 +113,7 @@ class Steady:
             self._link.give_slot(request, far)
 
     def _stands(self, kind: Kind) -> bool:
-        """Whether its program is right for all such calls, and is what the planner would replay."""
+        """Whether its program is right for all such calls, and is what the batcher would replay."""
         model, route, program = self._model, kind.route, kind.program
         if route.on_card:
             replays = program.stays_on_card and not route.graph_refusal and have_handles()
@@ -145,7 +145,7 @@ class Steady:
                     event = self._run(slots, deadline)
             except Exception as error:
                 # The same calls now come through the sidecar, where only the faulty one fails.
-                slots.forget_plans()
+                slots.forget_layouts()
                 self._runner.check_context(error)
             has_served = self._report(slots)
         if event is Event.DOUBT and not slots.count():
@@ -154,12 +154,12 @@ class Steady:
 
     def _review(self, slots: CallSlots) -> bool:
         """Closes the slots that must close, and returns whether any is left."""
-        slots.forget_plans()
+        slots.forget_layouts()
         if self._doubt.has_seen_a_thread or self._link.is_draining or self._model.is_on_host:
             slots.close()
             return False
         try:
-            self._planner.catch_up(self._share)
+            self._batcher.catch_up(self._share)
         except Exception:
             slots.close()
             raise
@@ -173,32 +173,32 @@ class Steady:
     def _run(self, slots: CallSlots, deadline: float) -> Event:
         while True:
             event, number, count = slots.serve(deadline - time.monotonic())
-            if event is Event.UNPLANNED:
-                self._plan(slots, number, count)
+            if event is Event.NO_LAYOUT:
+                self._lay_out(slots, number, count)
             elif event is Event.GATHERED:
                 shape = self._kinds[number].shape(count)
                 arrays = self._runner.replay_from_host(shape, slots.inputs)
                 for view, array in zip(shape.outputs.views(slots.results), arrays):
                     view[...] = array
-                # Its next plan may have a graph.
+                # Its next batch layout may have a graph.
                 deadline = 0 if shape.route.on_card else deadline
             elif event is Event.FAILED:
                 raise DriverError(number)
             else:
                 return event
 
-    def _plan(self, slots: CallSlots, number: int, count: int) -> None:
+    def _lay_out(self, slots: CallSlots, number: int, count: int) -> None:
         kind = self._kinds[number]
         try:
             shape = kind.shape(count)
             graph = self._model.graphs.get(shape)
             if graph is None and kind.route.on_card:
                 # Another graph may have to make way.
-                slots.forget_plans()
+                slots.forget_layouts()
                 graph = self._runner.capture(shape)
             if graph is not None:
                 graph.last_used = time.monotonic()
-            slots.plan(number, shape, kind.placements(), graph)
+            slots.set_layout(number, shape, kind.placements(), graph)
         except Exception:
             slots.close(number)
             raise

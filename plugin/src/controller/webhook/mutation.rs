@@ -28,7 +28,7 @@ const MESH_PROXIES: [&str; 5] =
 const OTHERS_CARDS: [&str; 4] = ["nvidia.com/gpu", "nvidia.com/mig-", "nvidia.com/pgpu", "aliyun.com/gpu-"];
 
 /// What a pod gets.
-pub struct Plan {
+pub struct Mutation {
     pub settings: Settings,
     /// The containers that get the shim, and the card if there is one.
     pub chosen: Vec<String>,
@@ -38,8 +38,8 @@ pub struct Plan {
     pub scheduler: Option<&'static str>,
 }
 
-impl Plan {
-    /// The plan for a pod, which may already have been through the webhook. `None` leaves it alone.
+impl Mutation {
+    /// The mutation for a pod, which may already have been through the webhook. `None` leaves it alone.
     pub fn of(pod: &Pod, injection: &Injection) -> Result<Option<Self>, Refusal> {
         let Some(mut settings) = pod.metadata.settings()? else {
             return check_unannotated(&pod.spec).map(|()| None);
@@ -51,20 +51,20 @@ impl Plan {
         {
             engine.grpc = Grpc::At(DEFAULT_GRPC_ADDRESS);
         }
-        let plan = Self {
+        let mutation = Self {
             chosen: choose(&pod.spec, settings.containers.as_deref())?,
             slices: settings.memory.units(injection.slice_size).saturating_mul(settings.cards as u64),
             scheduler: scheduler::replacement(&pod.spec, &settings, injection)?,
             settings,
         };
-        plan.check_names(&pod.spec)?;
-        plan.check_order(&pod.spec)?;
+        mutation.check_names(&pod.spec)?;
+        mutation.check_order(&pod.spec)?;
         for container in theirs(&pod.spec) {
             let is_app = pod.spec.containers.iter().any(|app| app.name == container.name);
-            plan.check_container(container, is_app, injection)?;
+            mutation.check_container(container, is_app, injection)?;
         }
-        plan.check_slices(&pod.spec)?;
-        Ok(Some(plan))
+        mutation.check_slices(&pod.spec)?;
+        Ok(Some(mutation))
     }
 
     /// Whether the node plugin provides the pod's files. If not, an init container stages them.

@@ -16,7 +16,7 @@ pub struct Leaf {
 }
 
 /// Whoever makes one promises that its addresses are good for as long as the server has it.
-pub struct Plan {
+pub struct BatchLayout {
     pub inputs: Vec<Leaf>,
     pub results: Vec<Leaf>,
     /// It reads the inputs from the executor's memory, and writes the results there. If it is null, Python does.
@@ -29,10 +29,10 @@ impl Leaf {
     }
 }
 
-impl Plan {
+impl BatchLayout {
     pub fn gather(&self, place: usize, slot: &Mapping<Head>) {
         for leaf in &self.inputs {
-            // SAFETY: The slot checks its bounds, and the plan has room for this place. A caller that writes
+            // SAFETY: The slot checks its bounds, and the layout has room for this place. A caller that writes
             // meanwhile gives itself other inputs.
             unsafe { copy_nonoverlapping(slot.bytes(leaf.own, leaf.size), leaf.of_call(place), leaf.size) };
         }

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 _CAUTION = 60.0
 
 
-class Planner:
+class Batcher:
     # The executor's own threads.
     threads = 1
 
@@ -55,7 +55,7 @@ class Planner:
                 return self._direct.fail(requests, describe(error, f"preparing {model.name}"))
             if len(requests) > 1:
                 route.has_company = True
-            self._plan(route, requests)
+            self._answer(route, requests)
             model.last_used = time.monotonic()
 
     def catch_up(self, share: int) -> None:
@@ -66,10 +66,10 @@ class Planner:
     def _was_exposed(self) -> bool:
         """Whether another model, or a thread that may have ended, could have changed it since last time."""
         before, starts = self._thread_starts, doubts.thread_starts
-        self._thread_starts = None if threading.active_count() > Planner.threads else starts
+        self._thread_starts = None if threading.active_count() > Batcher.threads else starts
         return self._direct.another_has_run() or before is None or before != self._thread_starts
 
-    def _plan(self, route: Route, requests: list[Request]) -> None:
+    def _answer(self, route: Route, requests: list[Request]) -> None:
         model, pending = self._model, collections.deque(requests)
         groups: dict[Program, list[Request]] = {}
         joined: dict[int, list[Request]] = {}
@@ -97,7 +97,7 @@ class Planner:
         for program, group in groups.items():
             for part in [group] if model.batches else [[request] for request in group]:
                 # A call that a replay handed back may have changed the model.
-                self._replay(route, program, part) if model.epoch == epoch else self._plan(route, part)
+                self._replay(route, program, part) if model.epoch == epoch else self._answer(route, part)
         for group in joined.values():
             self._direct.run_joined(route, group)
 
@@ -123,8 +123,8 @@ class Planner:
         """A replay has no effect but its results, so the calls of one that fails can still be run."""
         model, count, first = self._model, len(requests), requests[0]
         if count > 1 and count * first.rows > model.row_limit[0] and time.monotonic() < model.row_limit[1]:
-            self._plan(route, requests[: count // 2])
-            return self._plan(route, requests[count // 2 :])
+            self._answer(route, requests[: count // 2])
+            return self._answer(route, requests[count // 2 :])
         if count == 1 and not (route.on_card and model.replays):
             self._direct.run_alone(route, first, may_record=False)
             return None
