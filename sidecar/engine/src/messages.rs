@@ -33,7 +33,7 @@ pub enum Request {
     /// Keep a model for as long as this connection is open. Answered with [`Held`].
     Hold { id: Option<ShareId>, name: String, python: Python },
     /// A proxy of the held model is on its way to another process. It has no answer.
-    Lend,
+    KeepAlive,
     /// Answered with the `Status`.
     Status,
     /// Look up a model that has a name of its own. Answered with [`Held`], and holds nothing.

@@ -1,4 +1,4 @@
-"""The global random generators, which a caller lends to its call so that its seeds apply there."""
+"""The global random generators, which a caller hands over to its call so that its seeds apply there."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def _torch_generator(kind: str) -> Any:
     )
 
 
-def lend(kind: str) -> Any:
+def hand_over(kind: str) -> Any:
     """A generator's state, if there is one. Until it is back, other threads here draw other numbers."""
     state: Any
     if kind == PYTHON:

@@ -102,7 +102,7 @@ class Handle:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._hold is not None:
-            self._hold.lend()
+            self._hold.keep_alive()
         return _arrive, (self.key, self.timeout, self.hooks)
 
 

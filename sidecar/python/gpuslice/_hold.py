@@ -14,8 +14,8 @@ from gpuslice import _wire
 from gpuslice._connection import Connection
 from gpuslice._slots import CallSlots
 
-# The engine keeps a lent model for 30 s, so it need not hear of every pickle. In seconds.
-_LEND_EVERY = 1.0
+# The engine keeps a model for 30 s after a keep-alive, so it need not hear of every pickle. In seconds.
+_KEEP_ALIVE_EVERY = 1.0
 
 _holds: weakref.WeakValueDictionary[int | str, Hold] = weakref.WeakValueDictionary()
 
@@ -27,7 +27,7 @@ def interpreter() -> dict[str, Any]:
 class Hold:
     def __init__(self, connection: Connection, held: dict[str, Any]) -> None:
         self._connection = connection
-        self._lent = -math.inf
+        self._kept_alive = -math.inf
         self.id: int = held["id"]
         self.name: str = held["name"]
         self.is_declared: bool = held["declared"]
@@ -50,9 +50,9 @@ class Hold:
             )
         return hold
 
-    def lend(self) -> None:
+    def keep_alive(self) -> None:
         """Keeps the model for a pickle that may be read after this process has let go."""
-        if not self.is_declared and time.monotonic() - self._lent > _LEND_EVERY:
-            self._lent = time.monotonic()
+        if not self.is_declared and time.monotonic() - self._kept_alive > _KEEP_ALIVE_EVERY:
+            self._kept_alive = time.monotonic()
             with contextlib.suppress(BlockingIOError):
-                self._connection.send(_wire.control(op="lend"))
+                self._connection.send(_wire.control(op="keep-alive"))

@@ -198,12 +198,12 @@ impl Dispatcher {
 
     fn serve(&mut self, caller: Caller, json: &[u8], file: Option<File>) -> Result<(), Failure> {
         let request = serde_json::from_slice(json).map_err(|error| Code::Invalid.with(error))?;
-        if !matches!(request, Request::Status | Request::Lend) {
+        if !matches!(request, Request::Status | Request::KeepAlive) {
             self.check_open()?;
         }
         match request {
             Request::Status => self.effects.push_back(Effect::Status(caller, self.status())),
-            Request::Lend => self.lend(caller),
+            Request::KeepAlive => self.keep_alive(caller),
             Request::Find { name } => self.find(caller, &name)?,
             Request::Hold { id, name, python } => self.hold(caller, id, &name, python)?,
             Request::Share(sharing) => {

@@ -12,7 +12,7 @@ use super::model::{Source, State};
 use crate::messages::{Caller, Code, Failure, Held, ModelId, Python, ShareId, Sharing};
 
 /// How long a share outlives its last holder after a proxy was pickled.
-const LOAN: Duration = Duration::from_secs(30);
+const KEEP_ALIVE: Duration = Duration::from_secs(30);
 
 pub struct Share {
     pub model: ModelId,
@@ -20,7 +20,7 @@ pub struct Share {
     /// The caller that waits for its first load.
     pub sharer: Option<Caller>,
     /// Until then, a holder may be on its way in a pickle.
-    lent_until: Option<Instant>,
+    kept_until: Option<Instant>,
 }
 
 impl Dispatcher {
@@ -93,11 +93,11 @@ impl Dispatcher {
         Ok(())
     }
 
-    pub(super) fn lend(&mut self, caller: Caller) {
+    pub(super) fn keep_alive(&mut self, caller: Caller) {
         let held =
             self.connections.get(&caller).and_then(|connection| self.shares.get_mut(&connection.holds?));
         if let Some(share) = held {
-            share.lent_until = Some(self.now + LOAN);
+            share.kept_until = Some(self.now + KEEP_ALIVE);
         }
     }
 
@@ -172,7 +172,7 @@ impl Dispatcher {
                 return true;
             }
             let mut calls = model.queue.iter().chain(in_flight.values().map(|(_, call)| call));
-            let stays = share.lent_until.is_some_and(|until| until > self.now)
+            let stays = share.kept_until.is_some_and(|until| until > self.now)
                 || calls.any(|call| call.entry.share == *id);
             self.has_unheld |= stays;
             stays
@@ -186,7 +186,7 @@ impl Dispatcher {
 
     fn add_share(&mut self, model: ModelId, sharer: Option<Caller>) -> ShareId {
         self.last_share += 1;
-        self.shares.insert(self.last_share, Share { model, holders: 0, sharer, lent_until: None });
+        self.shares.insert(self.last_share, Share { model, holders: 0, sharer, kept_until: None });
         self.last_share
     }
 

@@ -248,7 +248,7 @@ fn an_executor_that_works_on_for_nobody_is_replaced() {
 #[test]
 fn a_model_in_a_pickle_outlives_its_last_holder_for_a_while() {
     let mut bench = Bench::new();
-    bench.request(HOLDER, json!({"op": "lend"}));
+    bench.request(HOLDER, json!({"op": "keep-alive"}));
     bench.0.caller_left(HOLDER);
     bench.wait(29);
     assert_eq!(bench.effects(), "");

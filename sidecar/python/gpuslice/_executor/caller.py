@@ -52,7 +52,7 @@ class Caller:
         # What the call has warned of, or None if that cannot go back with its results.
         self.warned: list[Warned] | None = None
         self.has_called_back = self.has_drawn = False
-        # The generators that it has lent, by their kind, each with a function that gives its state.
+        # The generators that it has handed over, by their kind, each with a function that gives its state.
         self.generators: dict[str, tuple[Any, Callable[[Any], Any] | None]] = {}
 
     def note_warning(self, text: str, category: type, file: str, line: int) -> bool:
@@ -66,9 +66,9 @@ class Caller:
         return True
 
     def returned_draws(self) -> dict[str, Any]:
-        """The lent generators' states. They are the caller's again."""
-        lent, self.generators = self.generators, {}
-        return {kind: state_of(generator) for kind, (generator, state_of) in lent.items() if state_of}
+        """The states of the generators that were handed over. They are the caller's again."""
+        handed, self.generators = self.generators, {}
+        return {kind: state_of(generator) for kind, (generator, state_of) in handed.items() if state_of}
 
     def resolve(self, reference: tuple[Any, ...]) -> Any:
         if reference[0] == CLASS:

@@ -1,6 +1,6 @@
 """Random draws come from the caller's generators, so its seeds apply and no other caller's do.
 
-A generator is borrowed at the first draw from it, and so a call that draws nothing pays nothing.
+A generator is handed over at the first draw from it, and so a call that draws nothing pays nothing.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ thread = Thread()
 def _generator(caller: Caller, kind: str) -> Any:
     caller.has_drawn = True
     if kind not in caller.generators:
-        state = caller.ask(_draws.lend, kind) if thread.may_ask else None
+        state = caller.ask(_draws.hand_over, kind) if thread.may_ask else None
         make, state_of = _KINDS[kind]
         caller.generators[kind] = make(caller, state), None if state is None else state_of
     return caller.generators[kind][0]

@@ -48,7 +48,7 @@ class Run:
         # For each leaf of the results, the tensor that the model returned.
         self.outputs: list[Any] = []
         self.has_other_tensors = self.has_warned = False
-        # Whether there is one caller, which has generators to lend.
+        # Whether there is one caller, which has generators to hand over.
         self.may_ask = not route.is_named
         self._inputs = Flat(b"", (), ())
 

@@ -160,7 +160,7 @@ impl Accounting {
             (Blocker::Capture, !books.captures.is_empty()),
             (
                 Blocker::Exported,
-                books.exported_for_good || !books.exported.is_empty() || !books.lent.is_zero(),
+                books.exported_for_good || !books.exported.is_empty() || !books.still_imported.is_zero(),
             ),
             (
                 Blocker::Imported,

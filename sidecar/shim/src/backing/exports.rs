@@ -85,8 +85,9 @@ pub fn export(address: u64) -> Result<Ticket> {
 }
 
 /// What the program has freed, and this process keeps for its importers.
-pub fn lent() -> Bytes {
-    table::get().map_or(Bytes::ZERO, |table| table.lent.iter().map(|(_, range)| range.reserved).sum())
+pub fn still_imported() -> Bytes {
+    table::get()
+        .map_or(Bytes::ZERO, |table| table.still_imported.iter().map(|(_, range)| range.reserved).sum())
 }
 
 fn listen() -> io::Result<Secret> {
@@ -145,7 +146,7 @@ impl Importer {
 
 impl Table {
     fn descriptors(&self, token: Secret) -> Result<Vec<OwnedFd>> {
-        let kept = self.freed.iter().chain(&self.lent).map(|(_, range)| range);
+        let kept = self.freed.iter().chain(&self.still_imported).map(|(_, range)| range);
         let mut ranges = self.ranges.values().chain(kept);
         let range = ranges
             .find(|range| range.sharing == Sharing::Exported { token })
@@ -159,9 +160,9 @@ impl Table {
         if left > 0 {
             self.importers.insert(token, left);
         } else if let Some(at) =
-            self.lent.iter().position(|(_, range)| range.sharing == Sharing::Exported { token })
+            self.still_imported.iter().position(|(_, range)| range.sharing == Sharing::Exported { token })
         {
-            let (address, range) = self.lent.swap_remove(at);
+            let (address, range) = self.still_imported.swap_remove(at);
             self.dispose(address, &range);
         }
     }

@@ -158,7 +158,7 @@ impl Table {
             match range.sharing {
                 _ if !is_quiet => self.freed.push((address, range)),
                 Sharing::Exported { token } if self.importers.contains_key(&token) => {
-                    self.lent.push((address, range))
+                    self.still_imported.push((address, range))
                 }
                 _ => {
                     self.dispose(address, &range);

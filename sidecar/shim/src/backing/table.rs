@@ -71,7 +71,7 @@ pub struct Table {
     /// Freed, but perhaps still in use by queued work.
     pub freed: Vec<(u64, Range)>,
     /// Freed, but still open in another process.
-    pub lent: Vec<(u64, Range)>,
+    pub still_imported: Vec<(u64, Range)>,
     /// Empty, and kept for the next range of that size. The latest is last.
     pub spares: Vec<(u64, Bytes)>,
     /// For each export, how many processes have it open.

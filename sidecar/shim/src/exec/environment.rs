@@ -95,7 +95,7 @@ pub unsafe fn with_shim(environment: List, start: &dyn Fn(List) -> c_int) -> Opt
     })
 }
 
-/// Lends `work` that many null words: on the stack, or mapped if they are too many. After `vfork` a
+/// Gives `work` that many null words: on the stack, or mapped if they are too many. After `vfork` a
 /// successful exec leaves that mapping behind in the parent, which only a huge environment pays.
 #[inline(never)]
 fn with_scratch(words: usize, work: &mut dyn FnMut(&mut [Text]) -> Option<c_int>) -> Option<c_int> {

@@ -212,9 +212,9 @@ pub fn tidy(accounting: &Accounting, idle: Duration) {
 
 /// Memory that is kept for importers, and imports whose owners have ended, keep the process on the card.
 pub fn note_sharing(accounting: &Accounting) {
-    let (lent, orphans) = (exports::lent(), imports::orphans());
+    let (still_imported, orphans) = (exports::still_imported(), imports::orphans());
     let mut books = accounting.books();
-    let has_shrunk = std::mem::replace(&mut books.lent, lent) > lent;
+    let has_shrunk = std::mem::replace(&mut books.still_imported, still_imported) > still_imported;
     if books.residency.has_imports_mapped() {
         books.imported.extend(orphans.into_iter().map(|address| (address, 1)));
     }

@@ -65,7 +65,7 @@ pub struct Books {
     pub exported_for_good: bool,
     pub imported_for_good: bool,
     /// What the program has freed, and this process keeps for others that have it open.
-    pub lent: Bytes,
+    pub still_imported: Bytes,
     /// Pools of managed memory, and what each is charged on each card.
     pub managed_pools: FxHashMap<Handle, FxHashMap<CardIndex, Bytes>>,
 }
