@@ -43,7 +43,7 @@ pub struct Level {
 #[repr(C, align(64))]
 pub struct Row {
     /// It has work, on the card or held.
-    pub wants: Flag,
+    pub needs_card: Flag,
     /// It has work on the card.
     pub runs: Flag,
     /// Its time on the card, divided by its weight. It wraps around.

@@ -1,4 +1,4 @@
-//! When a process wants the card to itself, judged from looks at its launches and its streams.
+//! When a process needs the card to itself, judged from looks at its launches and its streams.
 //!
 //! It does from its first launch until a moment after its work has ended. But one that launches more slowly than
 //! the card computes, as small eager models do, loses little if its work queues up for a while. So it lets go
@@ -6,7 +6,7 @@
 
 use crate::{MS, Micros};
 
-/// How long a process still wants the card after its work has ended, in case more follows.
+/// How long a process still needs the card after its work has ended, in case more follows.
 const LINGER: Micros = 150;
 /// A process that launches nothing for this long may be waiting in a way that we do not see.
 const PAUSE: Micros = 250;
@@ -47,7 +47,7 @@ pub struct Demand {
 }
 
 impl Demand {
-    /// Takes a look into account, and returns whether the process wants the card.
+    /// Takes a look into account, and returns whether the process needs the card.
     pub fn update(&mut self, Look { launched, waited, runs, held }: Look, urgent: bool, now: Micros) -> bool {
         if now >= self.last_work + IDLE {
             self.last_idle = now;
@@ -85,7 +85,7 @@ mod tests {
 
     /// Looks every 100 µs: at a launch that is `Q`ueued or `D`one, at work that is `r`unning, at a `w`ait for it, at a
     /// `h`eld thread, or at nothing.
-    fn wants_if(urgent: bool, looks: &str) -> String {
+    fn needs_card_if(urgent: bool, looks: &str) -> String {
         let mut demand = Demand::default();
         let step = |(at, look): (usize, char)| {
             let look = Look {
@@ -99,8 +99,8 @@ mod tests {
         looks.chars().enumerate().map(step).collect()
     }
 
-    fn wants(looks: &str) -> String {
-        wants_if(false, looks)
+    fn needs_card(looks: &str) -> String {
+        needs_card_if(false, looks)
     }
 
     /// Each character, as often as its number says.
@@ -110,26 +110,26 @@ mod tests {
 
     #[test]
     fn a_request_has_the_card_until_just_after_its_end() {
-        assert_eq!(wants("..Qrrrr.....hh.."), "..######....##..");
+        assert_eq!(needs_card("..Qrrrr.....hh.."), "..######....##..");
     }
 
     #[test]
     fn a_process_that_keeps_the_card_busy_never_lets_go() {
-        assert_eq!(wants(&"Q".repeat(100)), "#".repeat(100));
+        assert_eq!(needs_card(&"Q".repeat(100)), "#".repeat(100));
     }
 
     #[test]
     fn one_that_the_card_keeps_up_with_lets_go_for_a_while_or_until_it_waits() {
-        assert_eq!(wants("DDDDDQQrrrr..."), "###......###..");
-        assert_eq!(wants("DDDDDQwr..."), "###...###..");
-        assert_eq!(wants(&runs_of(&[("D", 5), ("Q", 65)])), runs_of(&[("#", 3), (".", 61), ("#", 6)]));
+        assert_eq!(needs_card("DDDDDQQrrrr..."), "###......###..");
+        assert_eq!(needs_card("DDDDDQwr..."), "###...###..");
+        assert_eq!(needs_card(&runs_of(&[("D", 5), ("Q", 65)])), runs_of(&[("#", 3), (".", 61), ("#", 6)]));
     }
 
     #[test]
     fn an_urgent_one_stops_letting_go_while_it_is_never_idle() {
         let looks = runs_of(&[("D", 310), (".", 30), ("D", 10)]);
         let [start, end] = [[("#", 3), (".", 297)], [("#", 3), (".", 7)]].map(|parts| runs_of(&parts));
-        assert_eq!(wants_if(true, &looks), start + &runs_of(&[("#", 11), (".", 29)]) + &end);
-        assert_eq!(wants(&looks), runs_of(&[("#", 3), (".", 337)]) + &end);
+        assert_eq!(needs_card_if(true, &looks), start + &runs_of(&[("#", 11), (".", 29)]) + &end);
+        assert_eq!(needs_card(&looks), runs_of(&[("#", 3), (".", 337)]) + &end);
     }
 }

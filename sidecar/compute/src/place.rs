@@ -74,7 +74,7 @@ impl Place {
             priority: member.priority,
             lead: turns::lead(row.used.load(Relaxed), level.clock.load(Relaxed), self.weigh(member, DEBT)),
             has_turn: level.turn.load(Relaxed) == member.row as u64,
-            wants: row.wants.count(now) > 0,
+            needs_card: row.needs_card.count(now) > 0,
             silence: row.busy.age(now),
         }
     }
@@ -92,7 +92,7 @@ impl Place {
         turns::patience(
             hold,
             cost,
-            rest.map(|each| u64::from(self.board.row(each.row).wants.count(now))).sum(),
+            rest.map(|each| u64::from(self.board.row(each.row).needs_card.count(now))).sum(),
         )
     }
 
@@ -116,10 +116,10 @@ impl Place {
     }
 
     /// Says whether the process has work, on the card or held. Yes must be said again within 16 ms.
-    pub fn set_wants(&self, wants: bool, now: Micros) {
-        if wants {
-            self.row().wants.raise(self.bit, now);
-        } else if self.row().wants.lower(self.bit) {
+    pub fn set_needs_card(&self, needs_card: bool, now: Micros) {
+        if needs_card {
+            self.row().needs_card.raise(self.bit, now);
+        } else if self.row().needs_card.lower(self.bit) {
             self.board.ring();
         }
     }

@@ -38,7 +38,7 @@ pub struct Standing {
     /// The last turn among its priority was its own.
     pub has_turn: bool,
     /// It has work, on the card or held.
-    pub wants: bool,
+    pub needs_card: bool,
     /// How long ago it last had.
     pub silence: Micros,
 }
@@ -78,8 +78,8 @@ pub fn decide(
     let pause = |part: Micros, most: Micros| if cost < LONG_WORK { 0 } else { (cost / part).min(most) };
     let reason = |other: Standing| {
         if other.priority > own.priority {
-            (other.wants || other.silence < pause(4, 2 * MS)).then_some(Hold::Priority)
-        } else if other.wants {
+            (other.needs_card || other.silence < pause(4, 2 * MS)).then_some(Hold::Priority)
+        } else if other.needs_card {
             Some(Hold::Turn)
         } else {
             (other.silence.max(idled) < pause(8, 20 * MS)).then_some(Hold::Pause)
@@ -109,9 +109,9 @@ mod tests {
         let one = (priority, any::<u64>(), -40_000..40_000i64, any::<[bool; 3]>(), 0..30 * MS);
         prop::collection::vec(one, 1..8).prop_map(|all| {
             let standing = |(row, (priority, rubbish, near, flags, silence))| {
-                let [damaged, has_turn, wants]: [bool; 3] = flags;
+                let [damaged, has_turn, needs_card]: [bool; 3] = flags;
                 let lead = lead(if damaged { rubbish } else { near as u64 }, 0, DEBT as i64);
-                Standing { row, priority, lead, has_turn, wants, silence }
+                Standing { row, priority, lead, has_turn, needs_card, silence }
             };
             all.into_iter().enumerate().map(standing).collect()
         })
@@ -126,7 +126,7 @@ mod tests {
 
         #[test]
         fn exactly_one_pod_with_work_goes_and_none_is_more_urgent(all in standings(), cost in 0..LONG_WORK) {
-            let busy = || all.iter().filter(|pod| pod.wants);
+            let busy = || all.iter().filter(|pod| pod.needs_card);
             let going = busy().filter(|own| verdict(&all, own, cost, 0).is_none()).map(|pod| pod.priority);
             prop_assert_eq!(going.collect::<Vec<_>>(), Vec::from_iter(busy().map(|pod| pod.priority).max()));
         }
@@ -136,7 +136,7 @@ mod tests {
             mut all in standings(), cost in 0..2 * LONGEST_HOLD,
         ) {
             all.iter_mut().for_each(|pod| pod.silence += 2 * MS);
-            let mut busy = all.iter().filter(|pod| pod.wants).peekable();
+            let mut busy = all.iter().filter(|pod| pod.needs_card).peekable();
             prop_assert!(busy.peek().is_none() || busy.any(|own| verdict(&all, own, cost, cost / 8).is_none()));
         }
 

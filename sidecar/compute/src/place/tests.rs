@@ -55,7 +55,7 @@ impl Card {
         self.pods.iter_mut().for_each(|pod| pod.had = 0);
         for _ in 0..time / STEP {
             for (pod, place) in self.pods.iter().zip(&places) {
-                place.set_wants(pod.busy || pod.queued > 0, self.now);
+                place.set_needs_card(pod.busy || pod.queued > 0, self.now);
             }
             for (pod, place) in self.pods.iter_mut().zip(&places) {
                 while pod.busy && pod.queued < 2 * STEP && place.hold(pod.cost, 0, self.now).is_none() {

@@ -104,7 +104,7 @@ impl Model {
     }
 
     /// Has it loaded if it is not, unless that has just failed.
-    pub fn want(&mut self, now: Instant) -> Result<(), Failure> {
+    pub fn request_load(&mut self, now: Instant) -> Result<(), Failure> {
         match &self.state {
             State::Failed { failure, retry, .. } if now < *retry => return Err(failure.clone()),
             State::Unloaded | State::Failed { .. } => self.state = State::Wanted,
@@ -136,7 +136,7 @@ impl Model {
     pub fn prepare(&mut self, restores: bool, now: Instant) -> Result<(), Failure> {
         match self.loss() {
             Some(loss) if !restores => Err(loss),
-            _ => self.want(now),
+            _ => self.request_load(now),
         }
     }
 

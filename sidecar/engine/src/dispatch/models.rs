@@ -60,7 +60,7 @@ impl Dispatcher {
         let mut wanted = Vec::new();
         for (id, model) in &mut self.models {
             if let State::Failed { by_itself: true, .. } = model.state {
-                let _ = model.want(self.now);
+                let _ = model.request_load(self.now);
             }
             wanted.extend(matches!(model.state, State::Wanted).then_some(*id));
         }

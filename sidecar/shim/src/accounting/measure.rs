@@ -278,7 +278,7 @@ fn own_figure(listed: &[nvml::Listed], pid: u32) -> Option<Bytes> {
 }
 
 /// If NVML lists the host's pids, ours is among them under a number that means nothing here, and an entry
-/// with our own number is a stranger's. So an entry is trusted only if every listed pid exists here.
+/// with our own number is another process's. So an entry is trusted only if every listed pid exists here.
 fn pid_exists(pid: u32) -> bool {
     // SAFETY: signal 0 is never delivered.
     let probe = |pid| unsafe { libc::kill(pid, 0) } == 0 || std::io::Error::last_os_error().raw_os_error() == Some(libc::EPERM);

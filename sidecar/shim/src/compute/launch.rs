@@ -85,7 +85,7 @@ impl Compute {
         if now < gap_until
             && let Some(place) = card.place()
         {
-            place.set_wants(true, now);
+            place.set_needs_card(true, now);
             self.announce(card);
         }
     }
@@ -123,7 +123,7 @@ impl Turn {
             return;
         }
         card.held.fetch_add(1, SeqCst);
-        place.set_wants(true, began);
+        place.set_needs_card(true, began);
         self.compute.watcher.rouse();
         place.pass_turn();
         let (mut idled, mut time) = (0, began);
@@ -150,7 +150,7 @@ impl Turn {
             self.compute.begin_wait(self.card);
         }
         if now >= self.card.gap_until.load(SeqCst) {
-            self.place.set_wants(true, now);
+            self.place.set_needs_card(true, now);
         }
         self.announce();
         let begun = self

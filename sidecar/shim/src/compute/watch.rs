@@ -97,13 +97,13 @@ impl Compute {
 /// Writes on the board what a look has found. Returns how soon to look again, if there is work.
 fn tell(card: &Card, place: &Place, demand: &mut Demand, look: Look) -> Option<Micros> {
     let now = now();
-    let wants = demand.update(look, place.is_urgent, now);
+    let needs_card = demand.update(look, place.is_urgent, now);
     card.gap_until.store(demand.gap_until, SeqCst);
     if demand.is_at_work(now) {
         place.set_busy(now);
     }
     // A thread may have claimed the card since the look.
     let has_claimed = card.waited.load(SeqCst) || (now >= demand.gap_until && card.has_news());
-    place.set_wants(wants || has_claimed, now);
-    (wants || has_claimed || demand.is_at_work(now)).then(|| demand.next_look(place.is_urgent, now))
+    place.set_needs_card(needs_card || has_claimed, now);
+    (needs_card || has_claimed || demand.is_at_work(now)).then(|| demand.next_look(place.is_urgent, now))
 }

@@ -56,15 +56,15 @@ pub struct Ask<'a> {
 }
 
 /// A name, a number of cards, and the amount on each.
-type Want<'a> = (&'a str, u64, Amount);
+type Request<'a> = (&'a str, u64, Amount);
 
 pub fn of(pod: &Pod, aliyun_unit: Bytes) -> Result<Vec<Ask<'_>>, Refusal> {
     let annotated = by_annotations(pod)?;
     let mut asks = Vec::new();
     for (index, container) in pod.spec.all_containers().enumerate() {
-        let named = annotated.iter().filter(|(name, _)| *name == container.name).map(|(_, want)| *want);
-        let wants: Vec<Want> = named.chain(by_resources(container, aliyun_unit)?).collect();
-        let Some((source, cards, amount)) = only(&wants)? else { continue };
+        let named = annotated.iter().filter(|(name, _)| *name == container.name).map(|(_, request)| *request);
+        let requests: Vec<Request> = named.chain(by_resources(container, aliyun_unit)?).collect();
+        let Some((source, cards, amount)) = only(&requests)? else { continue };
         if variable(container, "CUDA_DISABLE_CONTROL") == Some("true") {
             return Err(refuse("CUDA_DISABLE_CONTROL", "a budget always holds; remove this"));
         }
@@ -132,16 +132,16 @@ fn weight(container: &Container) -> Result<Option<u64>, Refusal> {
     }
 }
 
-fn only<'a>(wants: &[Want<'a>]) -> Result<Option<Want<'a>>, Refusal> {
-    match wants {
+fn only<'a>(requests: &[Request<'a>]) -> Result<Option<Request<'a>>, Refusal> {
+    match requests {
         [(first, ..), (second, ..), ..] => {
             Err(refuse(second, &format!("the container asks by {first} too; remove one")))
         }
-        _ => Ok(wants.first().copied()),
+        _ => Ok(requests.first().copied()),
     }
 }
 
-fn by_resources(container: &Container, aliyun_unit: Bytes) -> Result<Vec<Want<'static>>, Refusal> {
+fn by_resources(container: &Container, aliyun_unit: Bytes) -> Result<Vec<Request<'static>>, Refusal> {
     let resources = &container.resources;
     let count = |name: &str| resource(container, name).filter(|count| *count > 0);
     if count(PRIORITY) > Some(1) {
@@ -177,7 +177,7 @@ fn by_resources(container: &Container, aliyun_unit: Bytes) -> Result<Vec<Want<'s
 }
 
 /// KAI's and Run:ai's, each with its container's name.
-fn by_annotations(pod: &Pod) -> Result<Vec<(&str, Want<'_>)>, Refusal> {
+fn by_annotations(pod: &Pod) -> Result<Vec<(&str, Request<'_>)>, Refusal> {
     let annotations = &pod.metadata.annotations;
     let whole = |name: &str, text: &str| {
         let count = text.trim().parse::<u64>().ok().filter(|count| *count > 0);
@@ -186,7 +186,7 @@ fn by_annotations(pod: &Pod) -> Result<Vec<(&str, Want<'_>)>, Refusal> {
     let cards = annotations.get(KAI_CARDS).map_or(Ok(1), |text| whole(KAI_CARDS, text))?;
     let first = pod.spec.containers.first().map(|container| &container.name);
     let default = annotations.get(KAI_CONTAINER).or(first).map_or("", String::as_str);
-    let (mut wants, mut limits) = (Vec::new(), Vec::new());
+    let (mut requests, mut limits) = (Vec::new(), Vec::new());
     for (name, text) in annotations {
         let named = |prefix, suffix| name.strip_prefix(prefix)?.strip_suffix(suffix);
         let (container, amount) = if name == KAI_MEBIBYTES {
@@ -204,19 +204,21 @@ fn by_annotations(pod: &Pod) -> Result<Vec<(&str, Want<'_>)>, Refusal> {
         } else {
             continue;
         };
-        wants.push((container, (name.as_str(), cards, amount)));
+        requests.push((container, (name.as_str(), cards, amount)));
     }
     // As in Kubernetes, a limit with no request is the request too.
     for limit in limits {
-        if wants.iter().all(|(container, _)| *container != limit.0) {
-            wants.push(limit);
+        if requests.iter().all(|(container, _)| *container != limit.0) {
+            requests.push(limit);
         }
     }
-    match wants.iter().find(|(container, _)| pod.spec.all_containers().all(|known| known.name != *container))
+    match requests
+        .iter()
+        .find(|(container, _)| pod.spec.all_containers().all(|known| known.name != *container))
     {
         Some((container, (name, ..))) => {
             Err(refuse(name, &format!("the pod has no container {container:?}")))
         }
-        None => Ok(wants),
+        None => Ok(requests),
     }
 }
