@@ -97,6 +97,10 @@ class Simulated(Machine):
         self.state = Path(self.environment["GPU_SIMULATOR_STATE"])
         self.driver = self.state.parent
 
+    def run(self, **settings: Any) -> Run:
+        """The default `step_timeout` would pass over a process that is only kept off the CPU."""
+        return super().run(**{"step_timeout": "10s", **settings})
+
     def cards(self) -> list[dict[str, Any]]:
         """What `simctl status` says of each."""
         return list(json.loads(self.output(self.driver / "simctl", "status"))["cards"])

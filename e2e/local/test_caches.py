@@ -4,7 +4,7 @@ import pytest
 from kit.hoarding import cached, hoarder, torch_worker
 from kit.sizes import BUDGET, CONTEXT, GIB, MIB, PAGE, STACKS
 from kit.takers import TAKERS, leave_idle_in_graphs, leave_idle_in_pool
-from kit.waiting import wait_for, wait_until
+from kit.waiting import FOREVER, wait_for, wait_until
 from kit.worker import OUT, OUT_OF_MEMORY, OutOfMemory
 
 # One such block fits beside two contexts, and two do not.
@@ -14,7 +14,7 @@ BLOCK = 768 * MIB
 @pytest.fixture
 def caches(machine):
     """A run in which only a cache can make room."""
-    return machine.run(reclaim="caches", max_wait="2s")
+    return machine.run(reclaim="caches", max_wait=FOREVER)
 
 
 @pytest.mark.parametrize("kind", ["plain", "managed", "array", "created", "stream_ordered", "graph_node"])

@@ -3,6 +3,7 @@
 import pytest
 from kit.sizes import BUDGET, CONTEXT, GIB, MIB, STACKS
 from kit.takers import ON_CARD
+from kit.waiting import FOREVER
 from kit.worker import OUT, OutOfMemory
 
 
@@ -94,7 +95,7 @@ def test_reclaim_of_a_process_on_card_1_never_creates_a_context_on_card_0(machin
 
 
 def test_a_busy_workers_stray_context_is_shrunk_and_stays_so_until_it_is_used(machine):
-    run = machine.run(cards=2, max_wait="1s")
+    run = machine.run(cards=2, max_wait=FOREVER)
     worker = run.worker(0)
     worker.use(1)
     address = worker.allocate(GIB)

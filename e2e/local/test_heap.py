@@ -50,7 +50,7 @@ LARGER_LAUNCHER = [
 
 @pytest.mark.parametrize("launcher", [[], LARGER_LAUNCHER], ids=["directly", "by a larger program"])
 def test_gpuslice_reclaim_trims_a_heap_and_counts_it(host, build, launcher):
-    run = host.run(memory=None, cards=0)
+    run = host.run(memory=None, cards=0, step_timeout="10s")
     child = with_a_freed_heap(run, build("heap"), launcher=launcher)
     before = proc.resident(child.pid)
     run.reclaim("caches")

@@ -108,7 +108,8 @@ def test_a_swap_takes_only_what_the_owner_needs(simulate):
 
 def test_a_pause_past_max_pause_is_out_of_memory_and_loses_nothing(machine):
     owner = machine.run(**OWNER)
-    _, borrower, borrowed = borrow(machine, max_pause="300ms")
+    run, borrower, borrowed = borrow(machine)
+    run.set(max_pause="300ms")
     worker = owner.busy_worker(5 * GIB)
     assert borrower.code("cuMemcpyDtoH_v2", OUT, borrowed, 4) == OUT_OF_MEMORY
     worker.kill()

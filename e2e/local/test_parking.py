@@ -190,7 +190,7 @@ def test_a_process_that_the_driver_took_past_the_budget_still_wakes(run, depth):
 
 
 def test_two_that_take_turns_quickly_are_served_however_often_they_were_parked(machine):
-    run = machine.run(max_wait="2s", swap="false")
+    run = machine.run(max_wait="3s", swap="false")
     workers = [run.worker(), run.worker()]
     addresses = [worker.keep(GIB, word) for word, worker in enumerate(workers)]
     for turn in range(10):

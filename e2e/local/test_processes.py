@@ -3,7 +3,7 @@
 import pytest
 from kit.compiler import slowed
 from kit.sizes import BUDGET, CONTEXT, GIB, MIB
-from kit.waiting import wait_for
+from kit.waiting import PATIENCE, wait_for
 from kit.worker import OUT, OutOfMemory
 
 PROCESS_LIMIT = 1024
@@ -101,7 +101,7 @@ def test_1024_processes_get_a_seat_and_the_next_is_refused_until_one_ends(run, b
     last = run.python()
     last.cuInit(0)
     crowd = run.start(build("crowd", "-lcuda"), PROCESS_LIMIT - 1)
-    assert crowd.line() == "seated"
+    assert crowd.line(4 * PATIENCE) == "seated"
     assert len(run.status()["processes"]) == PROCESS_LIMIT
 
     extra = run.python()

@@ -60,7 +60,7 @@ def test_under_random_kills_and_stops_the_budget_holds_nobody_hangs_and_the_ledg
     simulate, build, swap
 ):
     run = simulate(cards="80Gi", checkpoint_ms=5, restore_ms=5).run(
-        memory=BUDGET, max_wait="500ms", swap=swap
+        memory=BUDGET, max_wait="500ms", step_timeout="2s", swap=swap
     )
     crowd = Crowd(run, build("churn", "-lcuda"))
     # Few swapped processes live to come back, so the blows go on until one has.

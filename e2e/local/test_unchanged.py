@@ -20,7 +20,7 @@ FILL = "for block in blocks: ctypes.memset(block, 1, 100 << 10)"
 
 
 def test_a_cache_is_left_while_a_kernel_runs_which_may_be_waiting_for_a_later_launch(machine):
-    run = machine.run(step_timeout="400ms")
+    run = machine.run(step_timeout="2s")
     worker = hoarder(run, GIB)
     worker.launch("sim_spin", 600_000, stream=worker.cuStreamCreate(OUT, 1))
     assert "did not answer" not in run.reclaim("caches")

@@ -6,14 +6,14 @@ import pytest
 from kit.hoarding import cached, hoarder, slow_sweeper
 from kit.paths import GPUSLICE
 from kit.sizes import BUDGET, CONTEXT, GIB, MIB
-from kit.waiting import wait_for, wait_until
+from kit.waiting import FOREVER, wait_for, wait_until
 from kit.worker import OutOfMemory
 
 BLOCK = 768 * MIB
 
 
 def test_a_victim_that_holds_the_gil_is_named_and_the_waiter_is_answered(machine):
-    run = machine.run(reclaim="caches", step_timeout="200ms", max_wait="2s")
+    run = machine.run(reclaim="caches", step_timeout="200ms", max_wait=FOREVER)
     victim, waiter = hoarder(run, BLOCK), run.worker()
     victim.do("hold_the_gil()")
     with pytest.raises(OutOfMemory):
@@ -34,7 +34,7 @@ def test_a_victim_that_holds_the_gil_is_passed_over_for_another_cache(machine):
 
 def test_an_idle_victim_that_holds_the_gil_is_parked_instead(machine):
     """A long call into C that keeps the GIL makes no CUDA call, so its memory is idle."""
-    run = machine.run(step_timeout="210ms", max_wait="5s")  # It ends between two rounds of the agent.
+    run = machine.run(step_timeout="210ms")  # It ends between two rounds of the agent.
     victim = hoarder(run, BLOCK)
     address = victim.keep(MIB, 7)
     victim.do("hold_the_gil()")

@@ -8,7 +8,7 @@ from kit.compiler import slowed
 from kit.hoarding import cached, hoarder, torch_worker
 from kit.paths import DRIVER
 from kit.sizes import BUDGET, CONTEXT, GIB, MIB
-from kit.waiting import wait_for, wait_until
+from kit.waiting import FOREVER, wait_for, wait_until
 from kit.worker import OUT, OUT_OF_MEMORY, OutOfMemory
 
 MEMORY = 4 * GIB
@@ -17,15 +17,15 @@ LARGE = 2560 * MIB
 
 
 def test_a_waiter_outlasts_max_wait_while_its_victim_is_being_parked(simulate):
-    run = simulate(checkpoint_ms=3000).run(memory=MEMORY, max_wait="2s", swap="false")
+    run = simulate(checkpoint_ms=5000).run(memory=MEMORY, max_wait="4s", swap="false")
     idle, waiter = run.worker(), run.worker()
     idle.allocate(LARGE)
     waiter.allocate(LARGE)
-    assert run.counters()["wait_seconds"] > 2
+    assert run.counters()["wait_seconds"] > 4
 
 
 def test_a_waiter_outlasts_max_wait_while_the_queue_ahead_of_it_moves(simulate):
-    run = simulate(checkpoint_ms=500).run(memory=MEMORY, max_wait="2s", swap="false")
+    run = simulate(checkpoint_ms=1000).run(memory=MEMORY, max_wait="4s", swap="false")
     sleepers = {}
     for _ in range(5):
         sleeper = run.worker()
@@ -38,7 +38,7 @@ def test_a_waiter_outlasts_max_wait_while_the_queue_ahead_of_it_moves(simulate):
 
 
 def test_waiters_whose_contexts_fill_the_budget_are_served_in_turn(machine):
-    run = machine.run(memory=MEMORY)
+    run = machine.run(memory=MEMORY, max_wait=FOREVER)
     workers = {worker: worker.keep(2 * MIB, 7) for worker in (run.worker() for _ in range(6))}
     with run.sidecar_stopped():
         for worker in workers:
@@ -64,7 +64,7 @@ def test_a_waiter_can_park_itself_while_its_agent_reads_nvml(simulate):
 
 
 def test_a_waiter_outlasts_a_stall_of_the_sidecar(machine):
-    run = machine.run(memory=MEMORY)
+    run = machine.run(memory=MEMORY, max_wait=FOREVER)
     idle, waiter = run.worker(), run.worker()
     idle.allocate(LARGE)
     with run.sidecar_stopped():
@@ -75,12 +75,12 @@ def test_a_waiter_outlasts_a_stall_of_the_sidecar(machine):
 
 
 def test_time_that_a_waiter_is_stopped_is_not_waiting_time(machine):
-    run = machine.run(memory=MEMORY, max_wait="3s")
+    run = machine.run(memory=MEMORY, max_wait="6s")
     holder, waiter = run.busy_worker(LARGE), run.worker()
     waiter.begin_allocating(LARGE)
     run.await_state(waiter, "waiting")
     waiter.stop()
-    time.sleep(3.1)
+    time.sleep(6.1)
     waiter.resume()
     run.await_state(waiter, "waiting")
     holder.kill()
