@@ -9,6 +9,7 @@ from pathlib import Path
 
 from .commands import output
 from .paths import CUDA_PROGRAMS, DRIVER, PROGRAMS, ROOT
+from .waiting import wait_until
 
 SHARED = ("-shared", "-fPIC")
 # Keeps a library in the NEEDED list, in the order given, whether or not a symbol of its is used.
@@ -50,3 +51,21 @@ def cuda_program(source: str, *options: object) -> Path:
 def slowed(function: str, ms: int, *options: str) -> dict[str, str]:
     """The variables under which a function of the driver is that much slower."""
     return {"LD_AUDIT": str(build("slowed", *SHARED, f'-DNAME="{function}"', f"-DMS={ms}", *options))}
+
+
+class Gate:
+    """In a process with the variables `env`, a function of the driver begins only after `open`.
+
+    Until then the process is in a call, and so is not idle, however long it is kept off the CPU.
+    """
+
+    def __init__(self, function: str, folder: Path) -> None:
+        self._folder = folder
+        library = build("gated", *SHARED, f'-DNAME="{function}"')
+        self.env = {"LD_AUDIT": str(library), "E2E_GATE": str(folder)}
+
+    def await_entry(self) -> None:
+        wait_until((self._folder / "entered").exists, "a call to reach the gate")
+
+    def open(self) -> None:
+        (self._folder / "open").touch()

@@ -1,6 +1,7 @@
 """Step 1 of the ladder: idle caches go before anyone runs out."""
 
 import pytest
+from kit.compiler import Gate
 from kit.hoarding import cached, hoarder, torch_worker
 from kit.sizes import BUDGET, CONTEXT, GIB, MIB, PAGE, STACKS
 from kit.takers import TAKERS, leave_idle_in_graphs, leave_idle_in_pool
@@ -78,10 +79,13 @@ def test_what_the_driver_keeps_idle_is_reclaimed_for_an_allocation(caches, leave
     assert caches.machine.peak() <= BUDGET
 
 
-def test_idle_after_empties_an_idle_cache_with_no_pressure_and_spares_a_busy_one(machine):
+def test_idle_after_empties_an_idle_cache_with_no_pressure_and_spares_a_busy_one(machine, tmp_path):
     run = machine.run(idle_after="1s", memory=4 * GIB)
-    busy = torch_worker(run)
-    busy.do(f"repeat('cuCtxSynchronize'); torch.empty({BLOCK})")
+    gate = Gate("cuCtxSynchronize", tmp_path)
+    busy = run.python(env=gate.env)
+    busy.do("import torch; torch.cuda.set_device(0); repeat('cuCtxSynchronize')")
+    gate.await_entry()
+    busy.do(f"_ = torch.empty({BLOCK}); del _")
     idle = hoarder(run, BLOCK)
     wait_for(lambda: machine.held_by(idle), CONTEXT)
     assert run.entry(idle)["idle_seconds"] >= 1

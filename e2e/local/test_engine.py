@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from kit import proc
-from kit.compiler import SHARED
+from kit.compiler import SHARED, Gate
 from kit.engine import Raised, start_caller
 from kit.paths import CLIENT, GPUSLICE
 from kit.ports import free_port, scrape
@@ -255,15 +255,16 @@ def test_the_metrics_count_calls_and_go_with_their_model(serve):
     wait_for(lambda: [name for name in scrape(port) if "brief" in name], [])
 
 
-def test_a_busy_executors_models_get_longer_than_a_step_to_move(machine):
-    run = machine.run(step_timeout="100ms")
-    executor = run.worker(env={"GPUSLICE_EXECUTOR": "1"})
+def test_a_busy_executors_models_get_longer_than_a_step_to_move(machine, tmp_path):
+    run, gate = machine.run(step_timeout="2s"), Gate("cuMemsetD32_v2", tmp_path)
+    executor = run.worker(env={"GPUSLICE_EXECUTOR": "1", **gate.env})
     weights = executor.allocate(GIB)
     executor.do(f"repeat('cuMemsetD32_v2', {executor.allocate(4)}, 0, 1)")
+    gate.await_entry()
     executor.do(
         f"""
 def move_idle_to_host():
-    time.sleep(0.5)
+    time.sleep(3)
     call("cuMemFree_v2", {weights})
 
 sys.modules["gpuslice._executor.models"] = sys.modules["__main__"]

@@ -3,36 +3,44 @@
 import contextlib
 import os
 import signal
+from functools import partial
 
 import pytest
+from kit.compiler import Gate
 from kit.hoarding import slow_sweeper
 from kit.sizes import BUDGET, CONTEXT, GIB, MIB
 from kit.waiting import wait_for
 from kit.worker import OutOfMemory
 
-# Long enough to be seen in `status` on a loaded machine.
-STEP_MS = 500
-
 
 class Scene:
-    """A reclaim that is under way. The victim holds 1 GiB, and the waiter needs it."""
+    """A reclaim that is under way until `proceed`. The victim holds 1 GiB, and the waiter needs it."""
 
-    def __init__(self, simulate, point, **settings):
-        machine = simulate(**({"checkpoint_ms": STEP_MS} if point == "park" else {}))
+    def __init__(self, machine, folder, point, **settings):
         self.run = machine.run(swap="false", **settings)
         self.point = point
         self.waiter = self.run.worker()
-        self.victim = slow_sweeper(self.run, 900 * MIB) if point == "sweep" else self.run.worker()
+        if point == "sweep":
+            self.victim = slow_sweeper(self.run, 900 * MIB)
+        else:
+            self.gate = Gate("cuCheckpointProcessCheckpoint", folder)
+            self.victim = self.run.worker(env=self.gate.env)
         self.address = self.victim.keep(2 * MIB if point == "sweep" else 900 * MIB, 7)
         self.waiter.begin_allocating(900 * MIB)
         if point == "sweep":
             assert self.victim.result() == "sweeping"
         else:
-            self.run.await_state(self.victim, "parking")
+            self.gate.await_entry()
+            assert self.run.state(self.victim) == "parking"
 
-    def assert_victim_works(self):
+    def proceed(self):
         if self.point == "sweep":
             self.victim.do("proceed.set()")
+        else:
+            self.gate.open()
+
+    def assert_victim_works(self):
+        self.proceed()
         assert self.victim.read(self.address) == 7
 
     def assert_all_comes_back(self):
@@ -42,43 +50,43 @@ class Scene:
         assert self.run.await_exact() == self.run.machine.peak() == BUDGET
 
 
-at_each_point = pytest.mark.parametrize("point", ["sweep", "park"])
+@pytest.fixture(params=["sweep", "park"])
+def stage(request, machine, tmp_path):
+    """Makes a scene at each point."""
+    return partial(Scene, machine, tmp_path, request.param)
 
 
-@at_each_point
-def test_with_the_victim_killed_the_waiter_gets_its_memory(simulate, point):
-    scene = Scene(simulate, point)
+def test_with_the_victim_killed_the_waiter_gets_its_memory(stage):
+    scene = stage()
     scene.victim.kill()
     scene.waiter.end_call()
     scene.assert_all_comes_back()
 
 
-@at_each_point
 @pytest.mark.parametrize("fate", ["kill", "stop"])
-def test_with_the_waiter_killed_or_stopped_the_victim_works(simulate, point, fate):
-    scene = Scene(simulate, point, max_wait="2s")
+def test_with_the_waiter_killed_or_stopped_the_victim_works(stage, fate):
+    scene = stage()
     getattr(scene.waiter, fate)()
     scene.assert_victim_works()
     scene.assert_all_comes_back()
 
 
-@at_each_point
-def test_with_the_sidecar_killed_the_waiter_gets_its_memory_and_the_victim_works(simulate, point):
-    scene = Scene(simulate, point)
+def test_with_the_sidecar_killed_the_waiter_gets_its_memory_and_the_victim_works(stage):
+    scene = stage()
     os.kill(scene.run.sidecar(), signal.SIGKILL)
-    if point == "sweep":
-        scene.victim.do("proceed.set()")
+    scene.proceed()
     scene.waiter.end_call()
     scene.assert_victim_works()
     scene.assert_all_comes_back()
 
 
-@at_each_point
 @pytest.mark.parametrize("who", ["victim", "sidecar"])
-def test_with_the_victim_or_the_sidecar_stopped_the_waiter_is_answered(simulate, point, who):
-    scene = Scene(simulate, point, max_wait="2s")
+def test_with_the_victim_or_the_sidecar_stopped_the_waiter_is_answered(stage, who):
+    scene = stage(max_wait="2s")
     pid = scene.victim.pid if who == "victim" else scene.run.sidecar()
     os.kill(pid, signal.SIGSTOP)
+    if scene.point == "park":
+        scene.proceed()
     with contextlib.suppress(OutOfMemory):
         scene.waiter.end_call()
     os.kill(pid, signal.SIGCONT)

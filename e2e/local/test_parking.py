@@ -1,6 +1,7 @@
 """Steps 2 and 4 of the ladder: shrinking, parking, and the wake at the next call."""
 
 import pytest
+from kit.compiler import Gate
 from kit.sizes import BUDGET, CONTEXT, GIB, MIB, STACKS
 from kit.takers import TAKERS
 from kit.waiting import FOREVER, wait_until
@@ -96,13 +97,15 @@ def test_threads_that_call_a_parked_process_together_wake_it_once(simulate):
     assert run.counters()["wakes"] == 1
 
 
-def test_a_call_that_comes_during_a_park_waits_for_it_and_succeeds(simulate):
-    run = simulate(checkpoint_ms=500).run()
-    worker = run.worker()
+def test_a_call_that_comes_during_a_park_waits_for_it_and_succeeds(simulate, tmp_path):
+    run, gate = simulate(checkpoint_ms=500).run(), Gate("cuCheckpointProcessCheckpoint", tmp_path)
+    worker = run.worker(env=gate.env)
     address = worker.keep(GIB, 7)
     run.begin_reclaim()
     run.await_state(worker, "parking")
-    assert worker.read(address) == 7
+    worker.begin_call("cuMemcpyDtoH_v2", OUT, address, 4)
+    gate.open()
+    assert worker.end_call() == 7
 
 
 def test_a_parked_process_exits_cleanly_though_there_is_no_room_to_wake(run):

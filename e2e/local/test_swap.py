@@ -236,7 +236,7 @@ def test_a_partly_swapped_waiter_lets_go_of_the_rest_for_one_that_is_working(mac
     first, second = run.worker(), run.worker()
     blocks = [mark(first, first.allocate(SIZE), SIZE) for _ in range(14)]
     second.allocate(600 * MIB)
-    second.do(f"repeat('cuMemsetD32_v2', {second.allocate(4)}, 0, 1)")
+    second.launch("sim_spin", 600_000)
     assert 0 < swapped(run, first) < 14 * SIZE
     first.begin_call("cuMemcpyDtoH_v2", OUT, blocks[0], 4)
     run.await_state(first, "waiting")
