@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from .child import Process
 from .run import Group, Run
 from .sizes import MIB, mib
 from .waiting import wait_until
@@ -62,6 +63,12 @@ def at_rest(run: Run) -> tuple[int, int]:
     with contextlib.suppress(TimeoutError):
         wait_until(agree, "the ledger to agree with NVML", patience=4)
     return total, error
+
+
+def await_estimates(run: Run, *children: Process) -> int:
+    """Where NVML gives no figure: waits until each is charged its estimate, and returns the run's charge."""
+    wait_until(lambda: not any(run.entry(child)["measured"] for child in children), "the estimates")
+    return run.charged()
 
 
 def verdict(value: float, at_most: float) -> str:

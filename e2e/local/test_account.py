@@ -5,6 +5,7 @@ from kit.sharing import by_descriptor, by_ipc
 from kit.sizes import BUDGET, CONTEXT, GIB, MIB, PAGE
 from kit.takers import ON_CARD, map_handle, stream_ordered
 from kit.waiting import wait_for
+from kit.watch import await_estimates
 from kit.worker import INVALID_VALUE, OUT, OUT_OF_MEMORY, OutOfMemory
 
 both_ways = pytest.mark.parametrize("share", [by_ipc, by_descriptor])
@@ -18,7 +19,7 @@ def unmeasured(simulate):
 
 def test_a_released_handle_stays_charged_until_its_last_mapping_and_handle_go(unmeasured):
     worker = unmeasured.worker()
-    bare = unmeasured.charged()
+    bare = await_estimates(unmeasured, worker)
     handle = worker.cuMemCreate(OUT, GIB, ON_CARD, 0)
     first, second = (map_handle(worker, handle, GIB) for _ in range(2))
     retained = worker.cuMemRetainAllocationHandle(OUT, first)
@@ -36,7 +37,7 @@ def test_a_released_handle_stays_charged_until_its_last_mapping_and_handle_go(un
 @both_ways
 def test_imported_memory_is_charged_once_to_its_owner(unmeasured, share):
     owner, importer = unmeasured.worker(), unmeasured.worker()
-    bare = unmeasured.charged()
+    bare = await_estimates(unmeasured, owner, importer)
     owner_lets_go, importer_lets_go = share(owner, importer, GIB)
     assert unmeasured.charged() - bare == unmeasured.machine.used() - 2 * CONTEXT == GIB
     assert unmeasured.entry(importer)["cards"][0]["total"] == bare // 2
@@ -89,7 +90,7 @@ def test_freeing_twice_or_inside_a_block_credits_nothing(unmeasured):
     worker = unmeasured.worker()
     kept, freed = worker.allocate(GIB), worker.allocate(GIB)
     worker.free(freed)
-    before = unmeasured.charged()
+    before = await_estimates(unmeasured, worker)
     for address in (freed, freed, kept + PAGE):
         assert worker.code("cuMemFree_v2", address) == INVALID_VALUE
     assert (unmeasured.charged(), unmeasured.machine.used()) == (before, CONTEXT + GIB)

@@ -185,7 +185,9 @@ def test_a_retry_that_takes_several_calls_and_parks_is_not_refused_again(machine
         sibling.allocate(700 * MIB)
     run.reclaim("shrink")
     run.await_idle(siblings[1], 0.3)
-    assert [allocate_without_retrying(worker, 1000 * MIB) for _ in range(3)] == [OUT_OF_MEMORY, 0, 0]
+    # In one go, as a retry is: the shim takes a call that comes a second later for a new one.
+    ask = f"torch.cuda.c10.allocate((c_uint64 * 1)(), c_uint64({1000 * MIB}))"
+    assert worker.do(f"[{ask} for _ in range(3)]") == [OUT_OF_MEMORY, 0, 0]
 
 
 @pytest.mark.parametrize("has_graph", [False, True])

@@ -1,11 +1,12 @@
 """The limit is never silently absent, whatever environment a parent gives its children."""
 
 import os
+import signal
 
 import pytest
 from kit.compiler import SHARED
 from kit.filling import assert_held_to_the_budget
-from kit.run import UNDER_BUDGET
+from kit.run import UNDER_BUDGET, servants
 from kit.sizes import BUDGET
 from kit.waiting import wait_until
 from kit.worker import OutOfMemory
@@ -71,7 +72,12 @@ def test_a_process_that_clears_its_own_environment_before_it_uses_cuda_is_held(r
 
 def test_a_library_that_binds_past_the_shim_is_ended_when_it_passes_the_budget(machine, build):
     library, flags = build("linked", *SHARED, "-lcuda"), os.RTLD_NOW | os.RTLD_DEEPBIND
-    child = machine.start(*UNDER_BUDGET, build("load"), library, flags, "fill_card")
-    assert "refused" in child.line()
+    script = 'echo "$GPUSLICE_DIR"; read line; exec "$@"'
+    child = machine.start(*UNDER_BUDGET, "sh", "-c", script, "sh", build("load"), library, flags, "fill_card")
+    (sidecar,) = servants(child.line(), "sidecar")
+    # Or it could be ended before it has said anything.
+    os.kill(sidecar, signal.SIGSTOP)
+    assert "refused" in child.ask()
+    os.kill(sidecar, signal.SIGCONT)
     wait_until(lambda: machine.used() <= BUDGET, "the card to be within the budget")
     assert machine.peak() <= BUDGET or "NOT held to the budget" in child.errors

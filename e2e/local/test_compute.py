@@ -88,7 +88,8 @@ def test_every_way_to_queue_work_is_held_and_still_gets_its_turn(busy):
         busy.await_held(f"call(*{call})")
     replays, *others = (trainer.read(data + offset) for offset in (0, 8, 16, 24))
     assert replays > 0 and replays % 3 == 0 and others == [replays, 7, 9]
-    assert compute(busy.high)["held_seconds"] == 0 < compute(busy.high)["on_card_seconds"]
+    wait_until(lambda: compute(busy.high)["on_card_seconds"] > 0, "the urgent work to be counted")
+    assert compute(busy.high)["held_seconds"] == 0
 
 
 @pytest.mark.parametrize("stream", [0, PER_THREAD])
@@ -109,7 +110,8 @@ def test_little_work_is_queued_and_status_names_the_longest(pair):
     answers = trainer.do(f"[({step})[2] for event, earlier in zip({events}, {events[-3:] + events})]")
     assert answers == [0] * 10
     wait_until(lambda: compute(pair.high)["longest_below_seconds"] >= 0.019, "the kernel's length")
-    assert "the longest kernel or graph of a lower priority takes" in pair.high.status_text()
+    named = "the longest kernel or graph of a lower priority takes"
+    wait_until(lambda: named in pair.high.status_text(), "status to name it")
     assert "priority low: on the card" in pair.low.status_text()
 
 
@@ -208,7 +210,8 @@ def test_rubbish_on_the_board_hurts_nobody_and_wears_off(pair):
 def test_with_no_sidecar_the_drivers_time_slices_decide_until_one_is_back(busy):
     with busy.high.sidecar_stopped(), busy.low.sidecar_stopped():
         await_in_force(busy.low, in_force=False)
-        assert not busy.is_held() and "time slices decide" in busy.low.status_text()
+        # Status says the same of a process whose agent is only late.
+        wait_until(lambda: not busy.is_held() and "time slices decide" in busy.low.status_text(), "no holds")
     for run in (busy.high, busy.low):
         os.kill(*servants(run.folder, "sidecar"), signal.SIGKILL)
     await_in_force(busy.low)
@@ -265,11 +268,13 @@ def test_an_event_of_the_shims_spoils_no_capture_of_another_thread(machine):
     pair = Pair(machine)
     worker = pair.low.worker(env=slowed("cuEventRecord", 50))
     stream, context = worker.cuStreamCreate(OUT, 0), worker.cuCtxGetCurrent(OUT)
-    read = f"call('cuMemcpyDtoH_v2', None, {worker.allocate(MIB)}, 4)"
+    worker.do("word = (c_uint64 * 1)()")
+    read = f"call('cuMemcpyDtoH_v2', word, {worker.keep(MIB, 7)}, 4)"
     worker.do(f"thread = threading.Thread(target=lambda: (call('cuCtxSetCurrent', {context}), {read}))")
     threads = Path(f"/proc/{worker.pid}/task")
     wait_until(lambda: any("watch" in name.read_text() for name in threads.glob("*/comm")), "a place")
     # The shim times new work, with an event before it and one after. The capture begins during the second.
-    worker.do(f"thread.start(); time.sleep(0.075); call('cuStreamBeginCapture_v2', {stream}, 2)")
+    copy = "thread.start()\nwhile not word[0]: time.sleep(0.001)"
+    worker.do(f"{copy}\ntime.sleep(0.025); call('cuStreamBeginCapture_v2', {stream}, 2)")
     worker.do("thread.join()")
     worker.cuStreamEndCapture(stream, OUT)

@@ -23,8 +23,10 @@ def test_one_without_the_shim_is_warned_and_is_killed_only_once_it_passes_the_bu
     assert command.ask(str(GIB)) == "0"
     wait_until(lambda: "NOT held to the budget" in command.errors, "a warning")
     assert machine.held() == {pid: CONTEXT + GIB}
-    assert command.ask(str(BUDGET)) == "0"
+    # It may be killed before it can answer.
+    command.send(BUDGET)
     wait_for(machine.used, 0)
+    assert machine.peak() == CONTEXT + GIB + BUDGET
     assert f"process {pid} is killed" in command.errors
 
 

@@ -4,6 +4,7 @@ import pytest
 from kit.sizes import BUDGET, CONTEXT, MIB, PAGE
 from kit.takers import TAKERS, allocating_graph
 from kit.waiting import wait_for
+from kit.watch import await_estimates
 from kit.worker import OUT, OutOfMemory
 
 SIZE = 128 * MIB
@@ -36,7 +37,7 @@ def test_it_is_charged_as_the_card_counts_it_refused_at_the_budget_and_credited(
 def test_with_no_figure_from_nvml_to_correct_it_the_charge_still_holds_and_is_credited(simulate, take):
     run = simulate(nvml_usage="off").run(reclaim="off")
     worker = run.worker()
-    bare = run.charged()
+    bare = await_estimates(run, worker)
     taken = fill(worker, take)
     assert BUDGET // 2 < run.machine.peak() <= run.charged() <= BUDGET
     for give_back in taken:
@@ -49,7 +50,7 @@ def test_with_no_figure_from_nvml_to_correct_it_the_charge_still_holds_and_is_cr
 def test_page_rounding_does_not_carry_small_blocks_past_the_budget(simulate, usage, size):
     run = simulate(nvml_usage=usage).run(memory=800 * MIB, reclaim="off")
     worker = run.worker()
-    room = 800 * MIB - run.charged()
+    room = 800 * MIB - (run.charged() if usage == "on" else await_estimates(run, worker))
     worker.do(f"while call('cuMemAlloc_v2', None, {size})[0] == 0: pass")
     assert room - 2 * PAGE <= run.machine.peak() - CONTEXT <= room
 

@@ -85,8 +85,8 @@ def test_a_busy_borrower_is_paused_for_as_long_as_the_owner_works(machine):
     before, paused = rounds(borrower), run.counters()["paused_seconds"]
     wait_until(lambda: run.counters()["paused_seconds"] > paused + 1, "the pause to be counted")
     assert rounds(borrower) == before
-    overview = machine.output(GPUSLICE, "status")
-    assert "waits" in overview and str(owner.folder) in overview
+    wait_until(lambda: "waits" in machine.output(GPUSLICE, "status"), "the overview to show it")
+    assert str(owner.folder) in machine.output(GPUSLICE, "status")
     worker.kill()
     goes_on(borrower)
     assert machine.card()["refusals"] == 0
@@ -141,9 +141,15 @@ def test_a_higher_priority_keeps_borrowed_memory_and_may_be_set_meanwhile(machin
     keep_working(one, address)
     second, other, address = borrow(machine)
     keep_working(other, address)
-    # That is longer than a turn.
-    wait_until(lambda: first.counters()["paused_seconds"] > 3, "a long pause")
-    assert second.counters()["wakes"] == 0
+
+    def keeps_it():
+        wakes, paused = second.counters()["wakes"], first.counters()["paused_seconds"]
+        # That is longer than a turn.
+        wait_until(lambda: first.counters()["paused_seconds"] > paused + 3, "a long pause")
+        return second.counters()["wakes"] == wakes
+
+    # While it is off the CPU it is idle, and so it rightly gives way.
+    wait_until(keeps_it, "a long pause with no turn")
     first.output(GPUSLICE, "set", "--priority", "high")
     goes_on(one)
     second.await_state(other, "waiting")

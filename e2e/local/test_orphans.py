@@ -5,7 +5,7 @@ import signal
 
 import pytest
 from kit.sizes import BUDGET, CONTEXT, GIB, MIB
-from kit.waiting import wait_until
+from kit.waiting import wait_for, wait_until
 from kit.worker import OutOfMemory
 
 
@@ -25,6 +25,7 @@ def test_the_charge_stays_until_the_child_ends(fenced):
         worker.allocate(GIB)
     assert fenced.charged() == fenced.machine.used() == 2 * CONTEXT + 800 * MIB
     os.kill(child, signal.SIGKILL)
+    wait_for(fenced.machine.used, CONTEXT)
     assert fenced.await_exact() == CONTEXT
     worker.allocate(GIB)
     assert fenced.machine.peak() <= BUDGET
@@ -44,4 +45,5 @@ def test_a_child_that_has_called_exec_keeps_nothing(fenced):
     parent = fenced.worker()
     parent.do("import subprocess; child = subprocess.Popen(['cat'], preexec_fn=int)")
     parent.kill()
+    wait_for(fenced.machine.used, 0)
     assert fenced.await_exact() == 0

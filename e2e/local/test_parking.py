@@ -4,7 +4,7 @@ import pytest
 from kit.compiler import Gate
 from kit.sizes import BUDGET, CONTEXT, GIB, MIB, STACKS
 from kit.takers import TAKERS
-from kit.waiting import FOREVER, wait_until
+from kit.waiting import FOREVER, wait_for, wait_until
 from kit.worker import OUT, OutOfMemory
 
 # The twentieth Fibonacci number, which `sim_recurse` needs a stack for.
@@ -20,7 +20,8 @@ def test_a_small_shortage_only_shrinks_and_the_next_launch_has_its_stack_back(ru
     idle, worker = run.worker(), run.worker()
     address = idle.allocate(2 * MIB)
     block = worker.allocate(BUDGET - 2 * CONTEXT + 100 * MIB)
-    assert (run.machine.held_by(idle), run.state(idle)) == (CONTEXT - STACKS + 2 * MIB, "shrunk")
+    assert run.machine.held_by(idle) == CONTEXT - STACKS + 2 * MIB
+    run.await_state(idle, "shrunk")
     worker.free(block)
     assert_recursion_works(idle, address)
     assert run.machine.held_by(idle) == CONTEXT + 2 * MIB
@@ -31,10 +32,10 @@ def test_a_large_shortage_shrinks_and_then_parks_and_the_data_comes_back(parking
     idle = parking.worker()
     address = idle.keep(GIB, 7)
     parking.worker().allocate(1500 * MIB)
-    assert (parking.machine.held_by(idle), parking.state(idle)) == (0, "parked")
+    assert parking.machine.held_by(idle) == 0
+    parking.await_state(idle, "parked")
     assert parking.entry(idle)["cards"][0]["away"] == CONTEXT + GIB
-    wait_until(lambda: parking.counters()["reclaims"]["park"]["count"], "the park to be counted")
-    assert parking.counters()["reclaims"]["park"]["bytes"] == CONTEXT + GIB - STACKS
+    wait_for(lambda: parking.counters()["reclaims"]["park"], {"count": 1, "bytes": CONTEXT + GIB - STACKS})
     assert idle.read(address) == 7
     assert_recursion_works(idle, address)
     assert parking.await_exact() == CONTEXT + GIB
@@ -43,9 +44,11 @@ def test_a_large_shortage_shrinks_and_then_parks_and_the_data_comes_back(parking
 
 def test_the_longest_idle_is_parked_and_nobody_else(machine):
     run = machine.run(memory=4 * GIB, swap="false")
-    recent, oldest, worker = (run.worker() for _ in range(3))
-    for process in (recent, oldest):
-        process.allocate(GIB)
+    recent, oldest = run.worker(), run.worker()
+    # Only a park is left to them, since one that is slow at a cheaper step is passed over. Their agents have
+    # also noticed all their calls once they have answered.
+    run.reclaim("shrink")
+    worker, shrunk = run.worker(), CONTEXT - STACKS
     run.await_idle(oldest, 0.5)
     recent.cuCtxSynchronize()
 
@@ -56,10 +59,10 @@ def test_the_longest_idle_is_parked_and_nobody_else(machine):
     wait_until(is_noticed, "the call to be noticed")
     # Now either could be parked.
     run.await_idle(recent, 0.3)
-    worker.allocate(1500 * MIB)
+    worker.allocate(4 * GIB - CONTEXT - shrunk - 100 * MIB)
     # One shortage is not sustained pressure, so nobody is parked ahead of demand afterwards.
     run.await_idle(worker, 0.3)
-    assert machine.held_by(oldest) == 0 and machine.held_by(recent) > GIB
+    assert (machine.held_by(oldest), machine.held_by(recent)) == (0, shrunk)
 
 
 @pytest.mark.parametrize("kind", ["plain", "array", "mapped", "stream_ordered", "graph_node", "stack"])

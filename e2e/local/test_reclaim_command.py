@@ -36,6 +36,8 @@ def test_it_goes_as_deep_as_it_is_told_and_reports_what_left_the_card(run, worke
 
 def test_with_no_flags_it_parks_the_idle_and_names_the_busy(run, worker):
     busy = run.busy_worker(LIVE)
+    # An agent that has yet to notice a call leaves an older one's time in `status`. An order makes it look.
+    run.reclaim("caches")
     run.await_idle(worker, 0.2)
     assert f"pid {busy.pid} stays on the card" in run.gpuslice("reclaim").stdout
     assert (run.machine.held_by(worker), run.machine.held_by(busy)) == (0, CONTEXT + LIVE)

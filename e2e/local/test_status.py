@@ -6,7 +6,7 @@ import pytest
 from kit.ports import free_port, scrape
 from kit.run import run_command
 from kit.sizes import BUDGET, CONTEXT, GIB, MIB
-from kit.worker import OutOfMemory
+from kit.worker import OUT_OF_MEMORY, OutOfMemory
 
 
 def test_the_json_gives_each_process_what_the_card_gives_it(run):
@@ -47,9 +47,8 @@ def test_status_takes_no_seat_and_no_memory(run):
 def test_a_refusal_prints_one_line_that_says_who_holds_what(fenced):
     holder, asker = fenced.worker(), fenced.worker()
     holder.allocate(800 * MIB)
-    for _ in range(20):
-        with pytest.raises(OutOfMemory):
-            asker.allocate(GIB)
+    # In one go, since the line is repeated after five seconds.
+    assert asker.do(f"[call('cuMemAlloc_v2', None, {GIB})[0] for _ in range(20)]") == [OUT_OF_MEMORY] * 20
     (line,) = asker.errors.splitlines()
     assert f"(pid {holder.pid}) holds {fenced.machine.held_by(holder) // MIB} MiB" in line
     assert "1024 MiB" in line and "2048 MiB" in line

@@ -93,7 +93,8 @@ def test_a_swap_takes_nothing_from_a_budget_that_is_full(machine, run):
     address = mark(worker, worker.allocate(2 * GIB - CONTEXT), SIZE)
     run.set_budget(CONTEXT // 2)
     run.reclaim("swap")
-    assert swapped(run, worker) == 2 * GIB - CONTEXT
+    # The command does not wait for a swap that the sidecar has begun.
+    wait_for(lambda: swapped(run, worker), 2 * GIB - CONTEXT)
     run.set_budget(2 * GIB)
     assert is_marked(worker, address, SIZE) and machine.peak() == 2 * GIB
 
@@ -255,6 +256,7 @@ def test_a_waiter_comes_in_while_its_victim_goes_out_but_for_one_piece(machine, 
     theirs = [mark(victim, victim.allocate(SIZE), SIZE) for _ in range(16)]
     waiter.begin_call("cuMemcpyDtoH_v2", OUT, blocks[-1], 4)
     wait_for(lambda: (swapped(run, waiter), swapped(run, victim)), (SIZE, 7 * SIZE))
+    wait_until(lambda: "State:\tT" in proc.read(victim.pid, "status"), "the victim to stop")
     os.kill(victim.pid, fate)
     assert waiter.end_call() == 1 and all(is_marked(waiter, block, SIZE) for block in blocks)
     if fate == signal.SIGCONT:

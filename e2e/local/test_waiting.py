@@ -115,8 +115,9 @@ def test_an_idle_siblings_memory_is_shown_as_free_and_an_allocation_only_lowers_
     idle, worker = run.worker(), run.worker()
     idle.allocate(LARGE)
     run.await_idle(idle, 1)
+    # The idle one's agent may notice its last call late.
+    wait_until(lambda: worker.free_and_total()[0] >= MEMORY - CONTEXT - 2 * MIB, "its memory to be free")
     before, _ = worker.free_and_total()
-    assert before >= MEMORY - CONTEXT - 2 * MIB
     worker.allocate(LARGE)
     assert worker.free_and_total()[0] == before - LARGE
 
@@ -125,9 +126,11 @@ def test_free_memory_does_not_grow_across_an_allocation_that_took_a_busy_sibling
     run = machine.run(memory=MEMORY)
     hoarder(run, LARGE).do("repeat('cuCtxSynchronize')")
     worker = run.worker()
-    before = worker.cuMemGetInfo_v2(OUT, [0])
+    before = MEMORY - 2 * CONTEXT - LARGE
+    # A sibling that has been off the CPU for a second looks idle until it runs again.
+    wait_for(lambda: worker.cuMemGetInfo_v2(OUT, [0]), before)
     worker.allocate(GIB)
-    assert worker.cuMemGetInfo_v2(OUT, [0]) <= before == MEMORY - 2 * CONTEXT - LARGE
+    assert worker.cuMemGetInfo_v2(OUT, [0]) <= before
 
 
 def test_memory_that_cannot_be_reclaimed_is_not_shown_as_free(machine):
