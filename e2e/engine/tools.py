@@ -17,7 +17,13 @@ def command(*arguments):
 
 
 def status():
-    return json.loads(command("status", "--json"))
+    """The command leaves the engine out if the sidecar is off the CPU for a second."""
+
+    def with_the_engine():
+        report = json.loads(command("status", "--json"))
+        return report.get("engine") and report
+
+    return waiting.wait_until(with_the_engine, "the engine to answer")
 
 
 ON_CARD = bool(status()["cards"])
@@ -38,7 +44,10 @@ def executor():
     return found
 
 
-wait_until = functools.partial(waiting.wait_until, what=lambda: f"a change in\n{command('status')}")
+# Some waits are for a new executor, which imports PyTorch.
+wait_until = functools.partial(
+    waiting.wait_until, what=lambda: f"a change in\n{command('status')}", patience=4 * waiting.PATIENCE
+)
 
 
 def together(model, calls, rounds=4):

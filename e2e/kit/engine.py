@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from . import proc
 from .child import Child
 from .machine import Machine
 from .paths import KIT_PROGRAMS
@@ -50,15 +51,17 @@ class EngineRun(Run):
         return start_caller(self)
 
     def engine(self) -> Any:
-        return self.status()["engine"]
+        """`status` leaves it out if the sidecar is off the CPU for a second."""
+        return wait_until(lambda: self.status().get("engine"), "the engine to answer")
 
     def model(self, name: str) -> Any:
         return next((model for model in self.engine()["models"] if model["name"] == name), None)
 
     def executor(self) -> int:
         def children() -> list[int]:
-            tasks = Path(f"/proc/{self.sidecar()}/task").glob("*/children")
-            return [int(pid) for task in tasks for pid in task.read_text().split()]
+            sidecar = self.sidecar()
+            lists = (proc.read(sidecar, f"task/{thread}/children") for thread in proc.threads(sidecar))
+            return [int(pid) for pids in lists for pid in pids.split()]
 
         (pid,) = wait_until(children, "an executor")
         return pid

@@ -9,15 +9,25 @@ from kit.compiler import SHARED
 from kit.packages import require
 from kit.paths import GPUSLICE, PROGRAMS
 from kit.sizes import BUDGET, CONTEXT, GIB, MIB, STACKS
-from kit.waiting import wait_for
+from kit.waiting import wait_for, wait_until
 from kit.worker import OutOfMemory
 
+# What it rightly says of a sidecar that is off the CPU for a second.
+STALLS = ("the sidecar is down", "the engine does not answer (Resource temporarily unavailable")
 
-def examine(place, *programs, status=0, env=None, program=GPUSLICE):
+
+def examine(place, *programs, status=0, env=None, program=GPUSLICE, stalls=STALLS):
     """The report, and its lines that are not `ok`. Its Python is that of the tests, which has numpy."""
     path = f"{os.path.dirname(sys.executable)}:{os.environ['PATH']}"
-    done = place.execute(program, "doctor", *programs, env={"PATH": path, **(env or {})})
-    assert done.returncode == status, done
+    reports = []
+
+    def saw_no_stall():
+        reports.append(place.execute(program, "doctor", *programs, env={"PATH": path, **(env or {})}))
+        assert reports[-1].returncode == status, reports[-1]
+        return not any(stall in reports[-1].stdout for stall in stalls)
+
+    wait_until(saw_no_stall, lambda: f"the sidecar to answer: {reports[-1]}")
+    done = reports[-1]
     return done.stdout, [line for line in done.stdout.splitlines() if not line.startswith("ok")]
 
 
@@ -60,7 +70,7 @@ def test_inside_a_run_it_reclaims_only_its_own_trial_process(run):
 
 def test_inside_a_run_it_warns_of_a_sidecar_that_is_down(run):
     run.take_sidecar_down()
-    _, (warning,) = examine(run)
+    _, (warning,) = examine(run, stalls=())
     assert "the sidecar is down" in warning
 
 

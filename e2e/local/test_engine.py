@@ -89,7 +89,8 @@ def test_a_killed_worker_leaves_no_model_call_or_memory_behind(serve):
         models = [(model["name"], model["queued"]) for model in engine["models"]]
         return engine["callers"], models, segments(run.sidecar()), segments(run.executor())
 
-    before = held()
+    # The sidecar may still have the file open in which it has just answered `status`.
+    before = min(held() for _ in range(3))
     queued("(shared := gpuslice.share(np.negative, name='mine'))(x)")
     run.block(blocked)
     queued.send("gpuslice.model('gated')(x)")
@@ -135,7 +136,8 @@ def test_the_ladder_goes_on_while_the_engine_is_stalled(serve, is_ending):
     os.mkfifo(mark)
     try:
         caller.send("gpuslice.model('scale').load_state_dict({'factor': 3})")
-        wait_until(lambda: run.status().get("engine") is None, "the engine to stop answering")
+        # Status does not ask the engine of a sidecar that is silent as a whole.
+        wait_for(lambda: [*map(run.status().get, ("sidecar", "engine"))], ["running", None])
         if is_ending:
             os.kill(sidecar, signal.SIGTERM)
         run.worker().allocate(GIB)

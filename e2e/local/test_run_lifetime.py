@@ -79,7 +79,7 @@ def test_no_sidecar_is_started_again_for_a_folder_that_holds_only_another_runs_p
 def test_a_sidecar_can_print_far_more_than_a_pipe_holds(run):
     sidecar = run.sidecar()
     run.machine.output("dd", "if=/dev/zero", f"of=/proc/{sidecar}/fd/2", "bs=1M", "count=4")
-    assert (run.sidecar(), run.status()["sidecar"]) == (sidecar, "running")
+    wait_for(lambda: (run.sidecar(), run.status()["sidecar"]), (sidecar, "running"))
 
 
 def test_with_the_sidecar_down_the_budget_holds_and_status_says_so(run, build):

@@ -6,6 +6,7 @@ import pytest
 from kit.ports import free_port, scrape
 from kit.run import run_command
 from kit.sizes import BUDGET, CONTEXT, GIB, MIB
+from kit.waiting import wait_until
 from kit.worker import OUT_OF_MEMORY, OutOfMemory
 
 
@@ -14,8 +15,9 @@ def test_the_json_gives_each_process_what_the_card_gives_it(run):
     for worker, size in workers.items():
         worker.allocate(size)
     run.await_exact()
-    report, card = run.status(), run.machine.card()
-    assert (report["sidecar"], report["reclaim"], len(report["processes"])) == ("running", "processes", 2)
+    report = wait_until(lambda: (read := run.status())["sidecar"] == "running" and read, "a running sidecar")
+    card = run.machine.card()
+    assert (report["reclaim"], len(report["processes"])) == ("processes", 2)
     of_the_card = {name: card[name] for name in ("uuid", "used", "peak")}
     no_loans = {"limit": BUDGET, "allowance": BUDGET, "lent": 0, "borrowed": 0, "standing": "served"}
     assert report["cards"] == [

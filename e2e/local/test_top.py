@@ -10,7 +10,7 @@ from kit import proc
 from kit.hoarding import hoarder
 from kit.sizes import BUDGET, CONTEXT, GIB, MIB, STACKS
 from kit.terminal import Terminal
-from kit.waiting import wait_for, wait_until
+from kit.waiting import eventually, wait_for, wait_until
 from kit.worker import OUT, OutOfMemory
 
 
@@ -93,8 +93,13 @@ def test_it_shows_the_engines_models_and_how_fast_they_answer(machine, tmp_path)
     caller = run.start(sys.executable, "-c", CALLER)
     terminal.await_match(r"^ready +cpu .* [1-9]\d* +1\.0 +doubler$")
     caller.kill()
-    requests = terminal.await_match(r"^ready .* (\d+) +0 +doubler$")[1]
-    assert int(requests) == run.status()["engine"]["models"][0]["requests"]
+
+    def shows_every_request():
+        requests = terminal.await_match(r"^ready .* (\d+) +0 +doubler$")[1]
+        engine = run.status().get("engine")
+        assert engine and int(requests) == engine["models"][0]["requests"]
+
+    eventually(shows_every_request)
 
 
 def test_it_warns_of_a_sidecar_that_is_down(run):
@@ -184,9 +189,13 @@ def test_no_color_leaves_the_shades(run):
 
 
 def test_with_no_terminal_it_prints_the_status_once_and_says_why(run):
-    done = run.gpuslice("top")
-    assert (done.returncode, done.stdout) == (0, run.status_text())
-    assert "kubectl exec -it" in done.stderr
+    def printed():
+        done = run.gpuslice("top")
+        assert done.returncode == 0 and "kubectl exec -it" in done.stderr, done
+        return done.stdout
+
+    # Either may catch the sidecar off the CPU, and say that it is down.
+    wait_until(lambda: printed() == run.status_text(), lambda: f"status's text, and not\n{printed()}")
 
 
 def test_with_no_grant_it_says_so_and_leaves_the_terminal_alone(host, tmp_path):
