@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import threading
 import time
 
 import gpuslice
@@ -187,11 +188,18 @@ def test_a_mistake_gets_a_clear_error_and_the_model_goes_on(call, words):
     assert shared(torch.ones(1, 8)).shape == (1, 4)
 
 
-def test_an_answer_that_comes_after_its_timeout_reaches_no_other_call():
-    shared = gpuslice.share(lambda seconds, x: time.sleep(seconds) or x)
+def test_an_answer_that_comes_after_its_timeout_reaches_no_other_call(tmp_path):
+    def echo_once_open(x):
+        while not (tmp_path / "open").exists():
+            time.sleep(0.01)
+        return x
+
+    shared = gpuslice.share(echo_once_open)
     with pytest.raises(TimeoutError, match="within 0.05 s"):
-        shared.with_timeout(0.05)(0.5, np.zeros(1))
-    assert shared(0, np.ones(1)) == 1
+        shared.with_timeout(0.05)(np.zeros(1))
+    # The next call is on its way before the late answer is.
+    threading.Timer(0.4, (tmp_path / "open").touch).start()
+    assert shared(np.ones(1)) == 1
 
 
 def test_a_model_is_released_with_its_last_holder():

@@ -34,9 +34,16 @@ ROW = np.ones((1, 300), np.float32)
 
 def settle(shared: Any, name: str, *args: Any) -> None:
     """Until this process makes such calls in a slot. On the CPU, a model must have had batches first."""
-    together(shared, [args] * 6)
     before = entry(name)["steady"]
-    wait_until(lambda: [shared(*args) for _ in range(70)] and entry(name)["steady"] >= before + 70)
+
+    def is_steady() -> bool:
+        # One of them must also have been quick, which the first few may not be.
+        together(shared, [args] * 6)
+        for _ in range(70):
+            shared(*args)
+        return bool(entry(name)["steady"] >= before + 70)
+
+    wait_until(is_steady)
 
 
 def doubling(name: str) -> Any:
@@ -214,7 +221,7 @@ def test_an_executor_that_is_stopped_or_killed_at_any_point_gives_no_wrong_answe
     choose, find_pid = random.Random(1), gpuslice.share(os.getpid)
     # A call that was going through the sidecar at that moment is lost.
     with load("restarted", gpuslice.Unavailable) as (_, go_on):
-        impatient = gpuslice.model("restarted", timeout=0.1)
+        impatient = gpuslice.model("restarted").with_timeout(0.1)
         settle(impatient.with_timeout(None), "restarted", ROW)
         pid = find_pid()
         os.kill(pid, signal.SIGSTOP)
