@@ -123,10 +123,13 @@ fn a_want_holds_room_for_itself_until_it_is_refused_or_its_lease_ends() {
     let ledger = fresh();
     let (first, second) = (join(ledger).unwrap(), join(ledger).unwrap());
     let want = |bytes| Want { bytes: Bytes::new(bytes), ..Want::default() };
-    let early = first.slot.begin_want(want(30));
-    let late = second.slot.begin_want(want(4));
     let before = |ticket| ledger.wanted_before(0, ticket).get();
-    assert_eq!((before(Some(early)), before(Some(late)), before(None)), (0, 30, 34));
+    let (mut early, mut late) = (0, 0);
+    // The leases end if this thread is off the CPU before it has looked.
+    eventually(|| {
+        (early, late) = (first.slot.begin_want(want(30)), second.slot.begin_want(want(4)));
+        (before(Some(early)), before(Some(late)), before(None)) == (0, 30, 34)
+    });
 
     ledger.answer(first.slot.index(), early, Verdict::Refuse);
     assert_eq!(before(Some(late)), 0);

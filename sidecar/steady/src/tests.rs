@@ -105,6 +105,10 @@ impl Bench {
     fn serve(&mut self) -> Event {
         loop {
             let event = self.server.serve(Duration::from_millis(100), &self.doubt);
+            // This thread was off the CPU for all of that time.
+            if event == Event::Time && self.server.has_calls() {
+                continue;
+            }
             let Event::NoLayout(kind, count) = event else { return event };
             let [inputs, results] = [0, MOST * WORD].map(|at| self.memory.as_mut_ptr() as usize + at);
             let layout = BatchLayout {

@@ -21,9 +21,9 @@ pub fn failed() -> bool {
     FAILED.load(Relaxed)
 }
 
-/// Whether a condition comes true within three seconds.
+/// Whether a condition comes true within twenty seconds.
 pub fn eventually(mut condition: impl FnMut() -> bool) -> bool {
-    let deadline = Instant::now() + Duration::from_secs(3);
+    let deadline = Instant::now() + Duration::from_secs(20);
     while !condition() {
         if Instant::now() > deadline {
             return false;

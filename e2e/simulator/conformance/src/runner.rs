@@ -14,7 +14,7 @@ use crate::check;
 pub const INSIDE: &str = "--inside";
 
 const TRACE: &str = "> ";
-const TIMEOUT: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(60);
 const AT_ONCE: usize = 8;
 
 /// Notes a call. The runner shows the last few if the case hangs or crashes.

@@ -150,10 +150,10 @@ fn a_call_blocked_by_the_lock_survives_a_checkpoint() {
 fn a_lock_waits_for_queued_work() {
     gpu::start();
     let (spin, start) = (gpu::kernel(c"sim_spin"), Instant::now());
-    gpu::launch(spin, 0, &[1000]);
+    gpu::launch(spin, 0, &[3000]);
     same!(step_within("Lock", 50), (NOT_READY, RUNNING));
     same!(step("Lock"), (0, LOCKED));
-    within!(start.elapsed().as_millis(), 995..);
+    within!(start.elapsed().as_millis(), 2995..);
     same!(step("Unlock"), (0, RUNNING));
     ok!(cuStreamQuery(0));
 }

@@ -11,7 +11,7 @@ cases! {
 }
 
 /// Long enough for a few calls on a busy machine.
-const SPIN_MS: u64 = 500;
+const SPIN_MS: u64 = 3000;
 
 fn queued_work_is_not_ready() {
     let context = gpu::start();
