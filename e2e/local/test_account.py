@@ -1,6 +1,7 @@
 """The ways in which an account can come to differ from the card."""
 
 import pytest
+from kit.compiler import slowed
 from kit.sharing import by_descriptor, by_ipc
 from kit.sizes import BUDGET, CONTEXT, GIB, MIB, PAGE
 from kit.takers import ON_CARD, map_handle, stream_ordered
@@ -189,3 +190,25 @@ def test_an_owner_is_not_credited_for_freeing_what_an_importer_still_holds(fence
     with pytest.raises(OutOfMemory):
         owner.allocate(900 * MIB)
     assert fenced.machine.peak() <= BUDGET
+
+
+@both_ways
+@pytest.mark.parametrize("end", ["resume", "kill"])
+def test_an_owner_stays_charged_until_a_stopped_importer_is_charged_or_gone(fenced, share, end):
+    owner, importer = fenced.worker(), fenced.worker()
+    owner_lets_go, _ = share(owner, importer, 900 * MIB)
+    importer.stop()
+    owner_lets_go()
+    with pytest.raises(OutOfMemory):
+        owner.allocate(900 * MIB)
+    getattr(importer, end)()
+    wait_for(lambda: fenced.entry(owner)["cards"][0]["total"], CONTEXT)
+    assert fenced.await_exact() == (CONTEXT if end == "kill" else 2 * CONTEXT + 900 * MIB)
+    assert fenced.machine.peak() <= BUDGET
+
+
+def test_a_module_is_charged_though_nvml_is_slow_to_start(fenced):
+    worker = fenced.worker(env=slowed("nvmlInit_v2", 600))
+    worker.cuModuleLoadData(OUT, f".global .b8 table[{GIB}];")
+    with pytest.raises(OutOfMemory):
+        worker.allocate(GIB)

@@ -43,7 +43,7 @@ def test_a_forked_childs_exit_leaves_its_parents_charge(fenced):
 
 def test_a_fork_waits_until_the_shim_has_started_nvml(fenced):
     """NVML takes glibc's lock on the exit handlers as it starts. A child that inherited it could not exit."""
-    parent = fenced.worker(env=slowed("nvmlInit_v2", 1500, "-DTELLS"))
+    parent = fenced.worker(env=slowed("nvmlInit_v2", 3000, "-DTELLS"))
     parent.do("""fork("os.write(2, b'forked' + bytes([10]))")""")
     wait_for(lambda: parent.errors, "nvmlInit_v2 returned\nforked\n")
 

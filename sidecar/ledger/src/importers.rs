@@ -17,18 +17,30 @@ impl OwnSlot {
     }
 
     /// Has every other process with an import measure itself, so that it is charged for what this one has
-    /// just freed before this one is credited.
-    pub fn await_importers(self) {
+    /// just freed before this one is credited. Returns the time of the free if one of them has not answered.
+    #[must_use]
+    pub fn await_importers(self) -> Option<Duration> {
         let freed = now();
-        let is_importer = |slot: &&Slot| {
-            !std::ptr::eq(*slot, self.slot)
-                && Flags::from_bits(slot.blockers.load(Acquire)).has(Blocker::Imported)
-        };
-        let behind =
-            || self.ledger.live_slots().filter(is_importer).filter(|slot| slot.measured.get() < freed);
-        behind().for_each(|slot| sys::ring(&slot.bell));
-        while behind().next().is_some() && now() < freed + PATIENCE {
+        self.importers_behind(freed).for_each(|slot| sys::ring(&slot.bell));
+        while !self.importers_have_measured(freed) {
+            if now() >= freed + PATIENCE {
+                return Some(freed);
+            }
             std::thread::sleep(POLL);
         }
+        None
+    }
+
+    /// Whether every other process with an import has done so since `time`.
+    pub fn importers_have_measured(self, time: Duration) -> bool {
+        self.importers_behind(time).next().is_none()
+    }
+
+    fn importers_behind(self, time: Duration) -> impl Iterator<Item = &'static Slot> {
+        self.ledger.live_slots().filter(move |slot| {
+            !std::ptr::eq(*slot, self.slot)
+                && Flags::from_bits(slot.blockers.load(Acquire)).has(Blocker::Imported)
+                && slot.measured.get() < time
+        })
     }
 }

@@ -22,8 +22,9 @@ use crate::os::{self, lock};
 const ALLOWANCE: Bytes = Bytes::mib(256);
 /// An allocation that reaches no new height trusts a reading of this age.
 const FRESH: Duration = Duration::from_millis(20);
-/// How long a new context waits for the agent to start NVML, which it does meanwhile.
-const NVML_PATIENCE: Duration = Duration::from_millis(250);
+/// How long new contexts wait for the agent to start NVML, which it does meanwhile. Without NVML a module is not
+/// charged. Only a context that is made in a library's constructor waits this long, as it holds the loader's lock.
+const NVML_PATIENCE: Duration = Duration::from_secs(2);
 const FORK_PATIENCE: Duration = Duration::from_secs(5);
 
 const UNWANTED: u8 = 0;
@@ -41,6 +42,8 @@ pub struct Pool {
 #[derive(Default)]
 pub struct Meter {
     nvml: AtomicU8,
+    /// A context has waited for NVML in vain.
+    is_overdue: AtomicBool,
     /// Held for a whole reading, so that an old one is never entered after a newer, and no park begins during one.
     pub reading: Mutex<()>,
     /// Held while a pool is asked or destroyed.
@@ -105,12 +108,27 @@ impl Accounting {
     }
 
     pub fn await_nvml(&self) {
-        os::within(NVML_PATIENCE, || self.meter.nvml.load(Acquire) != WANTED);
+        let is_over = || self.meter.nvml.load(Acquire) != WANTED || self.meter.is_overdue.load(Relaxed);
+        if !os::within(NVML_PATIENCE, is_over) {
+            self.meter.is_overdue.store(true, Relaxed);
+        }
     }
 
     /// Starting NVML takes glibc's lock on the exit handlers. A child that was forked meanwhile could never exit.
     pub fn before_fork(&self) {
         os::within(FORK_PATIENCE, || gate::on_our_thread() || self.meter.nvml.load(Acquire) != WANTED);
+    }
+
+    /// Credits freed memory once the importers that were silent have been charged for what they keep of it.
+    pub fn end_handovers(&self) {
+        for card in self.cards.iter() {
+            let handed_at = self.books().accounts.on(card.index, |account| account.handed_at());
+            if let Some(time) = handed_at.filter(|time| self.slot.importers_have_measured(*time)) {
+                self.enter(card.index, |books| {
+                    books.accounts.on(card.index, |account| account.end_handover(time))
+                });
+            }
+        }
     }
 
     /// Brings every card's charge up to date.

@@ -134,6 +134,7 @@ impl Accounting {
         self.refusals.withdraw();
         self.pod.limits.follow_grant();
         self.pod.ledger.reap();
+        self.end_handovers();
         self.trim_pools(card);
         self.measure(card);
         self.try_reserve(card, bytes)

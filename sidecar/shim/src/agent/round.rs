@@ -76,6 +76,7 @@ impl Agent {
         accounting.publish_blockers();
         self.note_driver_blockers();
         self.take_reading();
+        accounting.end_handovers();
         self.host.look(accounting);
         self.rosters.follow(accounting);
         self.follow_orders();

@@ -114,9 +114,7 @@ fn give(accounting: &Accounting, call: &Call, address: u64, later: bool) -> Resu
             (result, result.is_ok(), later)
         }
     };
-    if exported && mapped.is_none() {
-        accounting.slot.await_importers();
-    }
+    let silent_since = if exported && mapped.is_none() { accounting.slot.await_importers() } else { None };
     if let Some(block) = block {
         accounting.enter_data(block.card, block.kind, |books| {
             books.accounts.on(block.card, |account| account.end_leaving(block.span()));
@@ -124,6 +122,7 @@ fn give(accounting: &Accounting, call: &Call, address: u64, later: bool) -> Resu
                 return books.blocks.put_back(address, block);
             }
             let freed = books.release_block(address, block);
+            books.accounts.on(block.card, |account| account.hand_over(freed, silent_since));
             if later && block.kind == Kind::Allocated {
                 books.accounts.on(block.card, |account| account.presume(freed));
             }

@@ -111,14 +111,16 @@ fn let_go(accounting: &Accounting, call: impl FnOnce() -> Result, ids: &[Id]) ->
         at_stake
     };
     let result = call();
-    if !at_stake.is_empty() && accounting.books().exported_for_good {
-        accounting.slot.await_importers();
-    }
+    let may_be_imported = !at_stake.is_empty() && accounting.books().exported_for_good;
+    let silent_since = if may_be_imported { accounting.slot.await_importers() } else { None };
     let mut books = accounting.books();
     at_stake.iter().for_each(|(card, bytes)| books.accounts.on(*card, |account| account.end_leaving(*bytes)));
     for id in ids.iter().filter(|_| result.is_ok()) {
         if let Some((card, bytes)) = books.mapped.drop_reference(*id) {
-            books.accounts.on(card, |account| account.remove(Kind::Mapped, bytes));
+            books.accounts.on(card, |account| {
+                account.remove(Kind::Mapped, bytes);
+                account.hand_over(bytes, silent_since);
+            });
             accounting.publish(&books, card);
         }
     }

@@ -22,8 +22,9 @@ use crate::os::{self, duty, heap};
 /// How long the start of a graph capture waits for a sweep to end.
 const CAPTURE_PATIENCE: Duration = Duration::from_secs(2);
 
-/// How long an allocation waits for the GIL, to learn whether PyTorch would ask again.
-const QUESTION_PATIENCE: Duration = Duration::from_millis(100);
+/// How long an allocation waits for the GIL, to learn whether PyTorch would ask again. With no answer, a
+/// sibling may be moved off the card for memory that lies in this process's own cache.
+const QUESTION_PATIENCE: Duration = Duration::from_millis(500);
 
 static RUNNING: AtomicBool = AtomicBool::new(false);
 static OUTCOME: AtomicU8 = AtomicU8::new(0);
