@@ -10,7 +10,6 @@ mod tests;
 mod verdict;
 mod wording;
 
-use std::collections::BTreeMap;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -18,6 +17,7 @@ use anyhow::Context;
 use gpuslice_api::Folder;
 use gpuslice_ledger::Reader;
 
+use self::process::Finder;
 pub use self::tally::{Findings, PodFindings, Share};
 use self::verdict::Judge;
 use super::Core;
@@ -27,15 +27,15 @@ use super::store::Entry;
 
 /// Audits for ever. Unless it may `look` at processes, it has only the ledgers and the cards' totals.
 pub async fn keep(core: &Core, look: bool, evict_after: Option<Duration>) -> anyhow::Result<()> {
-    let (mut readings, mut reader, mut judge) =
-        (core.cards.clone(), Reader::default(), Judge::new(evict_after));
+    let (mut readings, mut sources, mut judge) =
+        (core.cards.clone(), Sources::default(), Judge::new(evict_after));
     loop {
         readings.changed().await.context("the cards are no longer being read")?;
         let (cards, entries) = (readings.borrow_and_update().clone(), core.store().entries().to_vec());
         let gathering =
-            tokio::task::spawn_blocking(move || (gather(&mut reader, &cards, entries, look), reader));
+            tokio::task::spawn_blocking(move || (gather(&mut sources, &cards, entries, look), sources));
         let mut findings;
-        (findings, reader) = gathering.await?;
+        (findings, sources) = gathering.await?;
         for notice in judge.review(&mut findings, Instant::now()) {
             if notice.action != Action::Evict {
                 tracing::warn!("{}: {}", notice.pod, notice.message);
@@ -51,13 +51,23 @@ pub async fn keep(core: &Core, look: bool, evict_after: Option<Duration>) -> any
     }
 }
 
-fn gather(reader: &mut Reader, cards: &[Card], entries: Vec<Entry>, look: bool) -> Findings {
+#[derive(Default)]
+struct Sources {
+    reader: Reader,
+    finder: Finder,
+}
+
+fn gather(
+    Sources { reader, finder }: &mut Sources,
+    cards: &[Card],
+    entries: Vec<Entry>,
+    look: bool,
+) -> Findings {
     let mut read =
         |entry: &Entry| reader.read(&Folder::at(&entry.folder).ledger_file(), entry.grant.cards().len());
     let ledgers = entries.iter().map(|entry| read(entry).map_err(wording::damage)).collect();
     // After the ledgers, so that a process which is found here was alive when they were read.
     let pids = cards.iter().flat_map(|card| &card.processes).map(|listed| listed.pid).filter(|_| look);
-    let seen: BTreeMap<_, _> =
-        pids.filter_map(|pid| Some((pid, process::find(Path::new("/proc"), pid, &entries)?))).collect();
+    let seen = finder.find_all(Path::new("/proc"), pids, &entries);
     Findings { looked: look, ..tally::tally(cards, entries, ledgers, &seen) }
 }

@@ -1,7 +1,9 @@
 //! Finds the pod of a process, from files in the host's /proc that anyone may read.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::Read;
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use crate::node::core::store::Entry;
@@ -18,32 +20,67 @@ pub struct Process {
     pub name: String,
 }
 
-/// There is none if it has ended, or if NVML's pid is not of this pid namespace.
-pub fn find(proc: &Path, pid: u32, entries: &[Entry]) -> Option<Process> {
-    let read = |name| {
-        let mut text = Vec::new();
-        File::open(proc.join(pid.to_string()).join(name)).ok()?.take(MAX_FILE).read_to_end(&mut text).ok()?;
-        Some(String::from_utf8_lossy(&text).into_owned())
-    };
-    let status = read("status")?;
-    let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
-    // No process can leave its cgroup. The systemd driver spells a UID with underscores.
-    let cgroups = read("cgroup")?.replace('_', "-");
-    let by_cgroup = entries.iter().rposition(|entry| {
-        entry.pairing.owner.as_ref().is_some_and(|owner| cgroups.contains(&format!("pod{}", owner.uid)))
-    });
-    // The UID is unknown without the API server, and a static pod's cgroup has another.
-    let by_mount = || {
-        let mounts = read("mountinfo")?;
-        entries.iter().position(|entry| {
-            let folder = entry.folder.file_name().unwrap_or_default().display();
-            mounts.contains(&format!("/{folder}/grant /run/gpuslice/grant "))
-        })
-    };
-    Some(Process {
-        entry: by_cgroup.or_else(by_mount),
-        own_pid: field("NSpid:").and_then(|pids| pids.split_whitespace().last()?.parse().ok()).unwrap_or(pid),
-        name: field("Name:")?.into(),
+/// Remembers each process's cgroup, which is costly to read and which no process can leave.
+#[derive(Default)]
+pub struct Finder {
+    cgroups: BTreeMap<Identity, PodUids>,
+}
+
+/// A pid, and the inode of its `status`. A later process with that pid has another inode.
+type Identity = (u32, u64);
+/// All that follows "pod" in the names of a process's cgroups.
+type PodUids = BTreeSet<String>;
+
+impl Finder {
+    /// Leaves out the processes that have ended, and those whose pid is not of this pid namespace.
+    pub fn find_all(
+        &mut self,
+        proc: &Path,
+        pids: impl Iterator<Item = u32>,
+        entries: &[Entry],
+    ) -> BTreeMap<u32, Process> {
+        let mut earlier = std::mem::take(&mut self.cgroups);
+        let mut find = |pid: u32| {
+            let folder = proc.join(pid.to_string());
+            let status = File::open(folder.join("status")).ok()?;
+            let identity = (pid, status.metadata().ok()?.ino());
+            let status = text(status)?;
+            let field = |name| status.lines().find_map(|line| line.strip_prefix(name)).map(str::trim);
+            let uids = earlier.remove(&identity).or_else(|| pod_uids(&folder))?;
+            let entry = by_uid(&uids, entries).or_else(|| by_mount(&folder, entries));
+            self.cgroups.insert(identity, uids);
+            let own_pid = field("NSpid:").and_then(|pids| pids.split_whitespace().last()?.parse().ok());
+            Some(Process { entry, own_pid: own_pid.unwrap_or(pid), name: field("Name:")?.into() })
+        };
+        BTreeSet::from_iter(pids).into_iter().filter_map(|pid| Some((pid, find(pid)?))).collect()
+    }
+}
+
+fn text(file: File) -> Option<String> {
+    let mut text = Vec::with_capacity(4096);
+    file.take(MAX_FILE).read_to_end(&mut text).ok()?;
+    Some(String::from_utf8_lossy(&text).into_owned())
+}
+
+fn pod_uids(folder: &Path) -> Option<PodUids> {
+    // The systemd driver spells a UID with underscores.
+    let cgroups = text(File::open(folder.join("cgroup")).ok()?)?.replace('_', "-");
+    let uid = |rest: &str| rest.chars().take_while(|each| each.is_alphanumeric() || *each == '-').collect();
+    Some(cgroups.split("pod").skip(1).map(uid).collect())
+}
+
+fn by_uid(uids: &PodUids, entries: &[Entry]) -> Option<usize> {
+    entries
+        .iter()
+        .rposition(|entry| entry.pairing.owner.as_ref().is_some_and(|owner| uids.contains(&owner.uid)))
+}
+
+/// The UID is unknown without the API server, and a static pod's cgroup has another.
+fn by_mount(folder: &Path, entries: &[Entry]) -> Option<usize> {
+    let mounts = text(File::open(folder.join("mountinfo")).ok()?)?;
+    entries.iter().position(|entry| {
+        let folder = entry.folder.file_name().unwrap_or_default().display();
+        mounts.contains(&format!("/{folder}/grant /run/gpuslice/grant "))
     })
 }
 
@@ -56,19 +93,30 @@ mod tests {
     use crate::node::core::store::tests::entry;
 
     fn entry_of(cgroup: &str, mounts: &str) -> Option<usize> {
-        let proc = tempfile::tempdir().unwrap();
-        fs::create_dir(proc.path().join("900")).unwrap();
+        found_by(&mut Finder::default(), tempfile::tempdir().unwrap().path(), cgroup, mounts)
+    }
+
+    fn found_by(finder: &mut Finder, proc: &Path, cgroup: &str, mounts: &str) -> Option<usize> {
+        fs::create_dir(proc.join("900")).unwrap();
         for (file, text) in
             [("status", "Name:\ttrain\nNSpid:\t900\t7\n"), ("cgroup", cgroup), ("mountinfo", mounts)]
         {
-            fs::write(proc.path().join("900").join(file), text).unwrap();
+            fs::write(proc.join("900").join(file), text).unwrap();
         }
         let mut entries = [entry("/run/pods/pod-a", "a", ""), entry("/run/pods/pod-b", "b", "")];
         entries[1].pairing.owner = Some(Owner { uid: "12-34".into(), cards: 1 });
-        assert_eq!(find(proc.path(), 901, &entries), None);
-        let process = find(proc.path(), 900, &entries).unwrap();
-        assert_eq!((process.own_pid, process.name.as_str()), (7, "train"));
-        process.entry
+        let found = finder.find_all(proc, [900, 901].into_iter(), &entries);
+        assert_eq!((found.len(), found[&900].own_pid, found[&900].name.as_str()), (1, 7, "train"));
+        assert_eq!(finder.find_all(proc, [900].into_iter(), &entries), found);
+        found[&900].entry
+    }
+
+    #[test]
+    fn a_process_that_gets_an_ended_ones_pid_is_not_put_down_to_that_ones_pod() {
+        let (mut finder, proc) = (Finder::default(), tempfile::tempdir().unwrap());
+        assert_eq!(found_by(&mut finder, proc.path(), "0::/kubepods/pod12-34/0f", ""), Some(1));
+        fs::rename(proc.path().join("900"), proc.path().join("ended")).unwrap();
+        assert_eq!(found_by(&mut finder, proc.path(), "0::/user.slice", ""), None);
     }
 
     #[test]

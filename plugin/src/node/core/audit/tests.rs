@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use gpuslice_api::{Bytes, CardGrant, CardUuid, Grant};
 use gpuslice_ledger::{Blocker, Holding, Note, State, Summary, Usage};
 

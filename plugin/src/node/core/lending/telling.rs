@@ -82,8 +82,8 @@ fn kill_on_cards(core: &Core, folder: &Path) {
     for pid in cards.iter().flat_map(|card| &card.processes).map(|listed| listed.pid) {
         let Some(target) = i32::try_from(pid).ok().and_then(Pid::from_raw) else { continue };
         let held = pidfd_open(target, PidfdFlags::empty());
-        let owner =
-            process::find(Path::new("/proc"), pid, &entries).and_then(|found| entries.get(found.entry?));
+        let found = process::Finder::default().find_all(Path::new("/proc"), [pid].into_iter(), &entries);
+        let owner = found.get(&pid).and_then(|found| entries.get(found.entry?));
         if owner.is_some_and(|entry| entry.folder == folder)
             && let Err(error) = held.and_then(|held| pidfd_send_signal(held, Signal::KILL))
         {
