@@ -36,7 +36,8 @@ demo: $(TOOLS)
 
 test: dist-pod simulator
 	cargo test --locked --workspace
-	$(VENV)/bin/pytest -q -n 4 --dist worksteal lint e2e/simulator e2e/local
+	$(VENV)/bin/pytest -q -n 5 --dist worksteal -m 'not alone' lint e2e/simulator e2e/local
+	$(VENV)/bin/pytest -q -m alone e2e/simulator e2e/local
 	e2e/engine/run
 
 e2e: dist simulator

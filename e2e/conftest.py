@@ -1,9 +1,7 @@
 """The fixtures of every suite. Each test has simulated cards of its own, and leaves no process behind."""
 
 import ctypes.util
-import fcntl
 import functools
-import os
 
 import pytest
 
@@ -19,22 +17,7 @@ SHOWN = 20
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "alone: would starve its neighbours, so no other test runs beside it")
-
-
-@pytest.fixture(autouse=True)
-def turn(request, tmp_path_factory):
-    """Keeps the other workers of pytest-xdist waiting while a test that is marked `alone` runs."""
-    own = tmp_path_factory.getbasetemp()
-    shared = own.parent if "PYTEST_XDIST_WORKER" in os.environ else own
-    with open(shared / "running", "w") as running:
-        # Whoever waits holds the door, or the others' tests would overlap for ever.
-        with open(shared / "door", "w") as door:
-            fcntl.flock(door, fcntl.LOCK_EX)
-            fcntl.flock(running, fcntl.LOCK_EX if request.node.get_closest_marker("alone") else fcntl.LOCK_SH)
-        yield
-        # A child that the test forked may still have the file open.
-        fcntl.flock(running, fcntl.LOCK_UN)
+    config.addinivalue_line("markers", "alone: would starve its neighbours, so `make test` runs it by itself")
 
 
 @pytest.fixture(scope="session")
