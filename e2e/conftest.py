@@ -17,7 +17,7 @@ SHOWN = 20
 
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "alone: would starve its neighbours, so `make test` runs it by itself")
+    config.addinivalue_line("markers", "alone: would starve its neighbours, so the suites run it by itself")
 
 
 @pytest.fixture(scope="session")
