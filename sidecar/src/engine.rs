@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 use gpuslice_api::names::EXECUTOR_VARIABLE;
 use gpuslice_api::{EngineSettings, Grpc};
 use gpuslice_engine::{Config, DEFAULT_PYTHON, Engine, Gateway, Launcher};
+use gpuslice_ledger::{Ledger, Note, Process};
 use prometheus::Registry;
 
 use crate::pod::Pod;
@@ -30,7 +31,8 @@ pub fn start(
         if let Grpc::At(address) = grpc { Some(port::listen("--grpc-addr", address)?) } else { None };
     // In a run, the first caller names the interpreter. A gRPC caller has none to name.
     let eager = run_in.is_none() || listener.is_some();
-    let config = Config { socket: socket.clone(), enabled, models, eager, launcher: launcher(pod, run_in)? };
+    let (launcher, has_waited) = (launcher(pod, run_in)?, Box::new(has_waited(pod.ledger)));
+    let config = Config { socket: socket.clone(), enabled, models, eager, launcher, has_waited };
     let engine =
         Engine::start(config, registry).with_context(|| format!("cannot listen on {}", socket.display()))?;
     Ok(Running { engine, gateway: listener.map(|listener| Gateway::start(listener, socket)).transpose()? })
@@ -40,6 +42,16 @@ impl Running {
     pub fn shut_down(self) {
         self.engine.shut_down();
         self.gateway.into_iter().for_each(Gateway::shut_down);
+    }
+}
+
+/// A process whose limit was lowered waits with no want, and then only the pod's paused time shows it.
+fn has_waited(ledger: Ledger) -> impl FnMut() -> bool {
+    let mut paused = ledger.counters().paused;
+    move || {
+        let waits = |process: &Process| process.notes.has(Note::Executor) && process.want.is_some();
+        let before = std::mem::replace(&mut paused, ledger.counters().paused);
+        paused != before || ledger.snapshot(0).processes.iter().any(waits)
     }
 }
 

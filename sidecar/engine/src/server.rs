@@ -56,6 +56,8 @@ pub struct Config {
     pub eager: bool,
     /// How to start the executor.
     pub launcher: Launcher,
+    /// Whether the executor may have waited for card memory since this was last asked.
+    pub has_waited: Box<dyn FnMut() -> bool + Send>,
 }
 
 /// A running engine.
@@ -151,7 +153,7 @@ impl Server {
             }
             if now - last_look >= TICK {
                 last_look = now;
-                self.dispatcher.end_a_hang();
+                self.dispatcher.end_a_hang(&mut self.config.has_waited);
                 if self.executor.as_mut().is_some_and(Executor::has_ended) {
                     self.end_executor();
                 }

@@ -83,6 +83,8 @@ pub struct Dispatcher {
     has_unheld: bool,
     in_flight: HashMap<Caller, (ModelId, Call)>,
     executor: Executor,
+    /// When the executor was last seen to wait for card memory.
+    waited: Instant,
     spoiled: Option<Spoiled>,
     python: Option<Python>,
     metrics: Metrics,
@@ -105,6 +107,7 @@ impl Dispatcher {
             last_share: base,
             has_unheld: false,
             in_flight: HashMap::new(),
+            waited: now,
             spoiled: None,
             executor: Executor::Stopped,
             python: None,

@@ -40,12 +40,14 @@ impl Dispatcher {
         }
     }
 
-    /// A thread that hangs cannot be ended, so the whole executor is.
-    pub fn end_a_hang(&mut self) {
-        let is_abandoned = |caller| {
-            let closed = self.connections.get(caller).and_then(|connection| connection.closed);
-            closed.is_some_and(|closed| self.now - closed >= ABANDONED)
-        };
+    /// A thread that hangs cannot be ended, so the whole executor is. One that waits for card memory does not hang.
+    pub fn end_a_hang(&mut self, has_waited: impl FnOnce() -> bool) {
+        let closed = |caller| self.connections.get(caller).and_then(|connection| connection.closed);
+        if self.in_flight.keys().any(|caller| closed(caller).is_some()) && has_waited() {
+            self.waited = self.now;
+        }
+        let is_abandoned =
+            |caller| closed(caller).is_some_and(|closed| self.now - closed.max(self.waited) >= ABANDONED);
         let hangs = |id: &ModelId| {
             self.in_flight.iter().all(|(caller, (model, _))| model != id || is_abandoned(caller))
         };

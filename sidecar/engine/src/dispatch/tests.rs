@@ -128,7 +128,7 @@ impl Bench {
 
     fn wait(&mut self, seconds: u64) {
         self.0.set_time(self.0.now + Duration::from_secs(seconds));
-        self.0.end_a_hang();
+        self.0.end_a_hang(|| false);
     }
 
     fn effects(&mut self) -> String {
@@ -294,6 +294,21 @@ fn a_load_that_hangs_blocks_no_other_model() {
     assert_eq!(bench.effects(), "Control to 102, [2] on 3");
     bench.0.caller_left(101);
     assert_eq!(bench.effects(), "close 2");
+}
+
+#[test]
+fn a_wait_for_card_memory_is_not_taken_for_a_hang() {
+    let mut bench = Bench::new();
+    bench.call(1);
+    bench.effects();
+    bench.0.caller_left(1);
+    bench.effects();
+    bench.0.set_time(bench.0.now + Duration::from_secs(600));
+    bench.0.end_a_hang(|| true);
+    bench.wait(29);
+    assert_eq!(bench.effects(), "");
+    bench.wait(1);
+    assert_eq!(bench.effects(), "end");
 }
 
 #[test]
