@@ -25,6 +25,7 @@ pub fn of(ledger: &Summary, card: usize, memory: Bytes) -> Report {
     let settled = |process: &Process| {
         if is_moving(process) { Bytes::ZERO } else { process.on(card).kinds.into_iter().sum() }
     };
+    let here = processes().filter(|process| !process.size(card).is_zero());
     Report {
         used: sum(&|process| process.on(card).total),
         in_transit: sum(&|process| process.on(card).total - settled(process)),
@@ -34,7 +35,7 @@ pub fn of(ledger: &Summary, card: usize, memory: Bytes) -> Report {
         also_wanted: others.map(|want| want.bytes).min().unwrap_or_default(),
         away: sum(&|process| process.on(card).away),
         borrows: first.borrows && !ledger.stays,
-        last_active: processes().map(|process| process.last_active).max().unwrap_or_default(),
+        last_active: here.map(|process| process.last_active).max().unwrap_or_default(),
         is_moving: processes().any(is_moving),
         has_small_work: processes()
             .filter(is_working)

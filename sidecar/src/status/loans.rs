@@ -49,7 +49,10 @@ fn runs_on(matters: impl Fn(CardUuid) -> bool, this: Option<&Pod>) -> Vec<RunRep
         let ledger = run.ledger.unwrap_or_default();
         let first = ledger.snapshot.processes.iter().find(|process| process.state.is_some());
         for (index, share) in run.grant.cards().iter().enumerate().filter(|(_, share)| matters(share.uuid)) {
-            let usage = ledger.cards.get(index).copied().unwrap_or_default();
+            let mut usage = ledger.cards.get(index).copied().unwrap_or_default();
+            // A run that was killed whole has nobody to clear its slots.
+            let dead = ledger.snapshot.processes.iter().filter(|process| process.is_leaving());
+            usage.used -= dead.map(|process| process.on(index).total).sum();
             reports.push(RunReport {
                 folder: run.folder.root().into(),
                 is_this_run: this.is_some_and(|pod| pod.folder.root() == run.folder.root()),
