@@ -212,3 +212,25 @@ def test_a_module_is_charged_though_nvml_is_slow_to_start(fenced):
     worker.cuModuleLoadData(OUT, f".global .b8 table[{GIB}];")
     with pytest.raises(OutOfMemory):
         worker.allocate(GIB)
+
+
+@pytest.mark.parametrize("importer_is", ["running", "stopped"])
+def test_an_owner_is_not_credited_for_shared_memory_that_outlives_its_context(machine, importer_is):
+    run = machine.run(reclaim="off", swap="false")
+    owner, importer = run.worker(), run.worker()
+    by_ipc(owner, importer, 900 * MIB)
+    if importer_is == "stopped":
+        importer.stop()
+    again = "call('cuCtxSetCurrent', call('cuDevicePrimaryCtxRetain', None, 0)[1])"
+    calls = f"call('cuDevicePrimaryCtxReset_v2', 0), {again}, call('cuMemAlloc_v2', None, {900 * MIB})"
+    assert [answer[0] for answer in owner.do(f"[{calls}]")] == [0, 0, OUT_OF_MEMORY]
+    assert machine.peak() <= BUDGET
+
+
+def test_memory_that_was_never_shared_is_credited_beside_a_stopped_importer(fenced):
+    owner, importer = fenced.worker(), fenced.worker()
+    by_descriptor(owner, importer, 2 * MIB)
+    importer.stop()
+    for _ in range(10):
+        owner.cuMemRelease(owner.cuMemCreate(OUT, 256 * MIB, ON_CARD, 0))
+    assert fenced.await_exact() == 2 * CONTEXT + 2 * MIB

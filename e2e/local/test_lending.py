@@ -7,6 +7,7 @@ import pytest
 from kit.compiler import Gate
 from kit.paths import GPUSLICE, KIT_PROGRAMS
 from kit.run import run_command
+from kit.sharing import by_ipc
 from kit.sizes import CONTEXT, GIB, MIB
 from kit.waiting import FOREVER, PATIENCE, wait_for, wait_until
 from kit.worker import OUT, OUT_OF_MEMORY, OutOfMemory
@@ -318,3 +319,34 @@ def test_tenants_of_every_kind_keep_their_data_and_their_budgets(simulate):
             report = tenant.expect("round")
             assert (report["number"], report["refusals"]) == (number, 0)
     assert machine.card()["refusals"] == 0
+
+
+def test_a_process_that_can_only_be_swapped_borrows_only_memory_that_a_swap_moves(machine):
+    run = machine.run(memory="1536Mi", memory_limit="7Gi", max_wait="300ms")
+    exporter, importer = run.worker(), run.worker()
+    by_ipc(exporter, importer, 2 * MIB)
+    assert exporter.code("cuMemAllocAsync", OUT, 3 * GIB, 0) == OUT_OF_MEMORY
+    wait_for(lambda: exporter.code("cuMemAlloc_v2", OUT, 3 * GIB), 0)
+
+
+def test_a_borrower_does_not_owe_shared_memory_that_it_freed_beside_a_stopped_importer(machine):
+    lender, run = machine.run(**OWNER).worker(), machine.run(**BORROWER | {"memory": "2Gi"})
+    freer, exporter, importer = (run.worker() for _ in range(3))
+    by_ipc(exporter, importer, 2 * MIB)
+    address = freer.allocate(3 * GIB)
+    freer.cuIpcGetMemHandle([0] * 8, address)
+    importer.stop()
+    freer.free(address)
+    wait_for(run.charged, 3 * CONTEXT + 2 * MIB)
+    lender.allocate(5 * GIB)
+
+
+def test_a_lender_that_is_busy_on_one_card_lends_the_other(simulate):
+    machine = simulate(cards="8Gi,8Gi")
+    lender = machine.run(cards=2, memory="6Gi", lend="true")
+    busy, idle = lender.worker(0), lender.worker(1)
+    keep_working(busy, busy.keep(GIB, 7))
+    address = idle.keep(5 * GIB, 3)
+    _, borrower, _ = borrow(machine, card=1)
+    borrower.kill()
+    assert idle.read(address) == 3

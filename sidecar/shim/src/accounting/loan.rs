@@ -49,10 +49,10 @@ impl Lack {
 impl Accounting {
     /// Only what can leave the card again is borrowed.
     #[cold]
-    pub(super) fn bar_to_borrowing(&self, card: CardIndex, bytes: Bytes) -> Option<Bar> {
+    pub(super) fn bar_to_borrowing(&self, card: CardIndex, bytes: Bytes, is_swappable: bool) -> Option<Bar> {
         let (memory, snapshot) = (self.pod.limits.bounds(card).memory, self.pod.ledger.snapshot(card + 1));
         let is_open = |step: Step| !step.rule().is_blocked_for_long(self.slot.blockers());
-        let moves = is_open(Step::Park) || (is_open(Step::Swap) && self.pod.ledger.swaps());
+        let moves = is_open(Step::Park) || (is_swappable && is_open(Step::Swap));
         let fixed: Bytes = snapshot.processes.iter().map(|process| process.fixed(card)).sum();
         if fixed + if moves { Bytes::ZERO } else { bytes } > memory {
             return Some(Bar::Immovable);

@@ -120,13 +120,16 @@ impl Accounting {
     }
 
     /// Credits freed memory once the importers that were silent have been charged for what they keep of it.
+    ///
+    /// A borrower is credited at once. The arbiter holds it to the driver's figure, and would evict it for a charge
+    /// that it cannot give back.
     pub fn end_handovers(&self) {
-        for card in self.cards.iter() {
-            let handed_at = self.books().accounts.on(card.index, |account| account.handed_at());
-            if let Some(time) = handed_at.filter(|time| self.slot.importers_have_measured(*time)) {
-                self.enter(card.index, |books| {
-                    books.accounts.on(card.index, |account| account.end_handover(time))
-                });
+        for card in self.cards.iter().map(|card| card.index) {
+            let borrows = || self.pod.limits.could_borrow() || !self.owed(card).is_zero();
+            let mut books = self.books();
+            if books.end_handovers(card, |freed_at| borrows() || self.slot.importers_have_measured(freed_at))
+            {
+                self.publish(&books, card);
             }
         }
     }

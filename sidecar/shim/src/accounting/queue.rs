@@ -48,6 +48,8 @@ pub struct Asker {
     pub refuse_early: bool,
     /// It answers a refusal by asking for less.
     pub backs_off: bool,
+    /// It asks for memory that a swap can move.
+    pub is_swappable: bool,
     /// It can leave the card while it waits.
     pub can_park: bool,
     /// It can be paused while it waits.
@@ -142,13 +144,18 @@ impl Accounting {
 
     /// Asks the arbiter for memory that nobody is using, which is quicker than emptying a cache.
     #[cold]
-    pub fn try_to_borrow<'a>(&'a self, card: &'a Card, bytes: Bytes) -> Option<Reservation<'a>> {
+    pub fn try_to_borrow<'a>(
+        &'a self,
+        card: &'a Card,
+        bytes: Bytes,
+        is_swappable: bool,
+    ) -> Option<Reservation<'a>> {
         let (bounds, ledger, since) = (self.pod.limits.bounds(card.index), self.pod.ledger, now());
         let needed = ledger.used(card.index) + bytes;
         let is_worth_asking = needed > bounds.allowance.bytes
             && needed <= bounds.limit
             && bounds.standing(since) == Standing::Served;
-        let borrows = is_worth_asking && self.bar_to_borrowing(card.index, bytes).is_none();
+        let borrows = is_worth_asking && self.bar_to_borrowing(card.index, bytes, is_swappable).is_none();
         // It is only a try, so the pod keeps its budget if there is nothing to borrow.
         let (patient, retries) = (true, true);
         let want = Want { card: card.index, bytes, since, patient, retries, borrows, ..Want::default() };
@@ -179,7 +186,7 @@ impl Accounting {
         let patient = lock(&self.queue.ran_out)
             .is_none_or(|then| since.saturating_sub(then) > ledger.pacing().max_wait);
         let is_asked = self.pod.limits.could_borrow() && !asker.is_wake;
-        let bar = is_asked.then(|| self.bar_to_borrowing(card.index, bytes)).flatten();
+        let bar = is_asked.then(|| self.bar_to_borrowing(card.index, bytes, asker.is_swappable)).flatten();
         let (retries, borrows) = (refuse_early, bar.is_none());
         let want = Want { ticket: 0, card: card.index, bytes, since, retries, patient, can_park, borrows };
         let mut wait = Wait {

@@ -18,7 +18,7 @@ const MADE_UP: usize = 0x6770 << 48;
 pub fn adopt(handle: Handle, bytes: Bytes, recipe: Option<Recipe>) -> Handle {
     let mut table = table::open();
     let location = recipe.map_or_else(Location::default, |recipe| recipe.location);
-    let movable = recipe.filter(|recipe| recipe.usage == 0).map(|recipe| (recipe, Kind::Mapped));
+    let movable = recipe.filter(|recipe| recipe.can_move()).map(|recipe| (recipe, Kind::Mapped));
     let id = table.add(Piece {
         bytes,
         handle: Some(handle),

@@ -22,8 +22,8 @@ pub struct Recipe {
     windows_only: u64,
     compression: u8,
     for_rdma: u8,
-    /// Not zero for the backing of arrays, which has no address to copy through.
-    pub usage: u16,
+    /// Not zero for the backing of arrays.
+    usage: u16,
     reserved: u32,
 }
 
@@ -36,6 +36,11 @@ pub struct Access {
 }
 
 impl Recipe {
+    /// The backing of arrays cannot, as it has no address to copy through.
+    pub fn can_move(self) -> bool {
+        self.usage == 0
+    }
+
     /// For memory that can do what plain memory can. `None` if the device cannot map and share it.
     pub fn plain(device: Device) -> Option<Self> {
         const MAPPINGS: usize = 102;

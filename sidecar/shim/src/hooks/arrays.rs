@@ -57,7 +57,7 @@ fn create(call: &Call, out: &Pointer<Handle>, shape: Option<ArrayShape>, levels:
     let (card, context) = accounting.cards.here()?;
     let size = card.device.array_size(shape, levels).unwrap_or_else(|_| upper_bound(shape, levels));
     let pages = size.round_up(PAGE);
-    let reservation = residency::reserve(accounting, card, pages, false)?;
+    let reservation = residency::reserve(accounting, card, pages, residency::Purpose::Other)?;
     call.forward()?;
     // Small arrays share pages, and have no address to say which. NVML tells whether this one opened a page.
     let bytes = if size.times(2) > PAGE { pages } else { size };

@@ -11,7 +11,7 @@ use crate::backing::plain::{self, Freed};
 use crate::driver::cuda::Relaxed;
 use crate::driver::mapping::Recipe;
 use crate::driver::status::Result;
-use crate::residency::swap;
+use crate::residency::{Purpose, swap};
 use crate::{backing, residency};
 
 /// The driver's pitch is a multiple of this.
@@ -33,7 +33,7 @@ fn take(
     if kind == Kind::Managed {
         accounting.admit_managed(card, expected)?;
     }
-    let reservation = residency::reserve(accounting, card, expected.round_up(PAGE), true)?;
+    let reservation = residency::reserve(accounting, card, expected.round_up(PAGE), Purpose::Block)?;
     call.forward()?;
     if let Some(address) = out.read().filter(|address| *address != 0) {
         let block = Block { bytes: actual(), card: card.index, kind, context };
@@ -57,7 +57,7 @@ fn map(out: &Pointer<u64>, bytes: Bytes) -> Option<Result> {
         .filter(|_| !out.is_null() && (!is_capturing || Relaxed::new().already()))?;
     Some(taking().and_then(|accounting| {
         let block = Block { bytes: bytes.round_up(PAGE), card: card.index, kind: Kind::Allocated, context };
-        let reservation = residency::reserve(accounting, card, block.bytes, true)?;
+        let reservation = residency::reserve(accounting, card, block.bytes, Purpose::SwappableBlock)?;
         let address = plain::allocate(recipe, context, bytes)?;
         reservation.commit(|books| books.add_block(address, block));
         swap::note_movable(accounting);
@@ -122,7 +122,7 @@ fn give(accounting: &Accounting, call: &Call, address: u64, later: bool) -> Resu
                 return books.blocks.put_back(address, block);
             }
             let freed = books.release_block(address, block);
-            books.accounts.on(block.card, |account| account.hand_over(freed, silent_since));
+            books.hand_over(block.card, freed, silent_since);
             if later && block.kind == Kind::Allocated {
                 books.accounts.on(block.card, |account| account.presume(freed));
             }

@@ -143,7 +143,13 @@ fn remove(accounting: &Accounting, card: &Card, context: Context) {
     plain::end_with(|owner| owner == context || (owned && !others.contains(&owner)));
     imports::after_contexts_ended();
     moving::forget_ring_of(context);
-    accounting.enter(card.index, |books| books.remove_context(context));
+    let has_exports = !accounting.books().exported_bytes().is_zero();
+    let silent_since = if has_exports { accounting.slot.await_importers() } else { None };
+    accounting.enter(card.index, |books| {
+        let exported = books.exported_bytes();
+        books.remove_context(context);
+        books.hand_over(card.index, exported - books.exported_bytes(), silent_since);
+    });
     swap::note_movable(accounting);
 }
 

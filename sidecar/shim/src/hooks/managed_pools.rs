@@ -44,8 +44,8 @@ pub fn allocate(
             reservation.is_some() || !busy || slack() < Some(POOL_CHUNK)
         });
     }
-    let reservation =
-        reservation.map_or_else(|| residency::reserve(accounting, card, growth()?, false), Ok)?;
+    let reservation = reservation
+        .map_or_else(|| residency::reserve(accounting, card, growth()?, residency::Purpose::Other), Ok)?;
     let at_most = at_most()?;
     call.forward()?;
     let now = reserved().map_or(at_most, |reserved| reserved.round_up(STEP));

@@ -13,7 +13,7 @@ use crate::backing::own;
 use crate::driver::cuda::{Handle, Properties};
 use crate::driver::mapping::{Access, Recipe};
 use crate::driver::status::Result;
-use crate::residency::swap;
+use crate::residency::{Purpose, swap};
 use crate::{backing, residency};
 
 pub fn create(call: &Call, out: Pointer<Handle>, bytes: Bytes, properties: Pointer<Properties>) -> Result {
@@ -22,9 +22,11 @@ pub fn create(call: &Call, out: Pointer<Handle>, bytes: Bytes, properties: Point
     };
     let accounting = taking()?;
     let card = accounting.cards.get(device)?;
-    let reservation = residency::reserve(accounting, card, bytes, true)?;
+    let recipe: Option<Recipe> = accounting.pod.ledger.swaps().then(|| properties.cast().read()).flatten();
+    let purpose = if recipe.is_some_and(Recipe::can_move) { Purpose::SwappableBlock } else { Purpose::Block };
+    let reservation = residency::reserve(accounting, card, bytes, purpose)?;
     call.forward()?;
-    name(&out, bytes, accounting.pod.ledger.swaps().then(|| properties.cast().read()).flatten());
+    name(&out, bytes, recipe);
     reservation.commit(|books| {
         books.mapped.create(out.read().unwrap_or_default(), Some((card.index, bytes)));
         books.accounts.on(card.index, |account| account.add(Kind::Mapped, bytes));
@@ -53,7 +55,11 @@ pub fn import(call: &Call, out: Pointer<Handle>) -> Result {
 
 /// What goes out as a file descriptor lives for as long as any copy of that does.
 pub fn export(call: &Call) -> Result {
-    noting(|| forward_handle(call, 1, true), |books| books.exported_for_good = true)
+    let note = |books: &mut Books| {
+        books.exported_for_good = true;
+        books.mapped.export(Handle(call.word(1)));
+    };
+    noting(|| forward_handle(call, 1, true), note)
 }
 
 pub fn properties(call: &Call) -> Result {
@@ -111,16 +117,15 @@ fn let_go(accounting: &Accounting, call: impl FnOnce() -> Result, ids: &[Id]) ->
         at_stake
     };
     let result = call();
-    let may_be_imported = !at_stake.is_empty() && accounting.books().exported_for_good;
+    let may_be_imported = ids.iter().any(|id| accounting.books().mapped.is_exported(*id));
     let silent_since = if may_be_imported { accounting.slot.await_importers() } else { None };
     let mut books = accounting.books();
     at_stake.iter().for_each(|(card, bytes)| books.accounts.on(*card, |account| account.end_leaving(*bytes)));
     for id in ids.iter().filter(|_| result.is_ok()) {
+        let silent_since = silent_since.filter(|_| books.mapped.is_exported(*id));
         if let Some((card, bytes)) = books.mapped.drop_reference(*id) {
-            books.accounts.on(card, |account| {
-                account.remove(Kind::Mapped, bytes);
-                account.hand_over(bytes, silent_since);
-            });
+            books.accounts.on(card, |account| account.remove(Kind::Mapped, bytes));
+            books.hand_over(card, bytes, silent_since);
             accounting.publish(&books, card);
         }
     }

@@ -72,7 +72,7 @@ fn watch(accounting: &Accounting, card: &Card, handle: Handle) {
 /// Whether the pool will find the room inside itself cannot be asked, so room is reserved for all of it.
 fn grow(accounting: &'static Accounting, card: &Card, call: &Call, bytes: Bytes, stream: Stream) -> Result {
     let bytes = bytes.round_up(POOL_CHUNK);
-    let wait = || residency::reserve(accounting, card, bytes, false);
+    let wait = || residency::reserve(accounting, card, bytes, residency::Purpose::Other);
     let reservation = try_after_trim(accounting, card, bytes, stream).map_or_else(wait, Ok)?;
     call.forward()?;
     reservation.commit_to_pools();

@@ -33,7 +33,7 @@ pub fn export_block(call: &Call, out: Pointer<Ticket>, address: u64) -> Result {
     noting(
         || call.forward(),
         |books| {
-            if books.blocks.contains(address) {
+            if books.blocks.get(address).is_some() {
                 books.exported.insert(address);
             } else {
                 books.exported_for_good = true;

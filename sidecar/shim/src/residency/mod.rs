@@ -17,7 +17,7 @@ pub mod sweep;
 mod wake;
 
 pub use self::gauge::{GAUGE, publish_gauge};
-pub use self::own_room::reserve;
+pub use self::own_room::{Purpose, reserve};
 pub use self::wake::enter;
 
 pub fn after_fork() {

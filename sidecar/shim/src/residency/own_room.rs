@@ -16,16 +16,25 @@ use crate::{gate, os};
 /// How long a waiter that is told to leave the card tries to find its process still.
 const STILLNESS: Duration = Duration::from_millis(200);
 
+/// What the room is for. PyTorch's caching allocator asks for a block of either kind again after a refusal.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    SwappableBlock,
+    /// One that only a park can move.
+    Block,
+    /// An array, or a pool's growth.
+    Other,
+}
+
 /// Reserves room for the program's data. The caller is inside the gate, and holds no lock of ours.
-/// `retried` says that PyTorch's caching allocator makes this kind of call again after a refusal.
 #[inline]
 pub fn reserve<'a>(
     accounting: &'static Accounting,
     card: &'a Card,
     bytes: Bytes,
-    retried: bool,
+    purpose: Purpose,
 ) -> Result<Reservation<'a>> {
-    accounting.try_reserve(card, bytes).map_or_else(|| make_room(accounting, card, bytes, retried), Ok)
+    accounting.try_reserve(card, bytes).map_or_else(|| make_room(accounting, card, bytes, purpose), Ok)
 }
 
 #[cold]
@@ -33,11 +42,12 @@ fn make_room<'a>(
     accounting: &'static Accounting,
     card: &'a Card,
     bytes: Bytes,
-    retried: bool,
+    purpose: Purpose,
 ) -> Result<Reservation<'a>> {
+    let is_swappable = purpose == Purpose::SwappableBlock;
     plain::settle(accounting, false);
     if let Some(reservation) =
-        accounting.try_afresh(card, bytes).or_else(|| accounting.try_to_borrow(card, bytes))
+        accounting.try_afresh(card, bytes).or_else(|| accounting.try_to_borrow(card, bytes, is_swappable))
     {
         return Ok(reservation);
     }
@@ -52,7 +62,7 @@ fn make_room<'a>(
     if may_have_cache && caller != Caller::PyTorch && bytes <= accounting.pod.limits.most(card.index) {
         sweep::empty_own_caches(accounting);
     }
-    let retries = retried && caller == Caller::PyTorch;
+    let retries = purpose != Purpose::Other && caller == Caller::PyTorch;
     let asker = Asker {
         retries,
         refuse_early: retries
@@ -60,6 +70,7 @@ fn make_room<'a>(
             && !Asker::is_retrying(bytes)
             && sweep::pytorch_would_retry(accounting),
         backs_off: caller == Caller::BacksOff,
+        is_swappable,
         can_park: is_programs,
         can_pause: is_programs,
         ..Asker::default()

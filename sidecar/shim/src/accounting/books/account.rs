@@ -1,7 +1,5 @@
 //! One card's charge: what the hooks know of, what is reserved, and what only NVML can explain.
 
-use std::time::Duration;
-
 use gpuslice_api::Bytes;
 use gpuslice_ledger::{Holding, Kind};
 
@@ -23,9 +21,8 @@ pub struct Account {
     pub overshoot: Bytes,
     /// For calls in progress, which may have taken it already.
     reserved: Bytes,
-    /// Freed, but an importer that has not measured itself since `handed_at` may be keeping it on the card.
-    handed_over: Bytes,
-    handed_at: Duration,
+    /// Freed, but an importer that has not measured itself since may be keeping it on the card.
+    pub(super) handed_over: Bytes,
     /// Still charged, but calls in progress may have freed it already.
     leaving: Bytes,
     /// Running totals of all that may have come and gone. Only differences are used, so they may wrap.
@@ -135,26 +132,6 @@ impl Account {
 
     pub fn end_leaving(&mut self, bytes: Bytes) {
         self.leaving -= bytes;
-    }
-
-    /// Keeps freed memory charged, if some importer has been `silent_since` it was freed.
-    #[inline]
-    pub fn hand_over(&mut self, bytes: Bytes, silent_since: Option<Duration>) {
-        if let Some(time) = silent_since {
-            (self.handed_over, self.handed_at) = (self.handed_over + bytes, self.handed_at.max(time));
-        }
-    }
-
-    /// When the last of that memory was freed, if there is any.
-    pub fn handed_at(&self) -> Option<Duration> {
-        (!self.handed_over.is_zero()).then_some(self.handed_at)
-    }
-
-    /// Takes it off the charge, unless more was freed after the importers were `measured`.
-    pub fn end_handover(&mut self, measured: Duration) {
-        if self.handed_at <= measured {
-            self.handed_over = Bytes::ZERO;
-        }
     }
 
     #[inline(always)]

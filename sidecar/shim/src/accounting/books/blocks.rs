@@ -74,8 +74,8 @@ impl Blocks {
         self.by_address.extract_if(|_, block| ended(block)).collect()
     }
 
-    pub fn contains(&self, address: u64) -> bool {
-        self.by_address.contains_key(&address)
+    pub fn get(&self, address: u64) -> Option<&Block> {
+        self.by_address.get(&address)
     }
 
     /// Returns the size of the pages that no block uses any more.

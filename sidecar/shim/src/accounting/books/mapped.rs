@@ -19,6 +19,7 @@ struct Allocation {
     charge: Charge,
     /// Handles and mappings.
     references: u32,
+    is_exported: bool,
 }
 
 #[derive(Default)]
@@ -36,8 +37,21 @@ impl Mapped {
     pub fn create(&mut self, handle: Handle, charge: Charge) {
         self.last_id += 1;
         self.imports += usize::from(charge.is_none());
-        self.allocations.insert(Id(self.last_id), Allocation { charge, references: 1 });
+        self.allocations.insert(Id(self.last_id), Allocation { charge, references: 1, is_exported: false });
         self.handles.insert(handle, (Id(self.last_id), 1));
+    }
+
+    pub fn export(&mut self, handle: Handle) {
+        if let Some(allocation) = self.handles.get(&handle).and_then(|(id, _)| self.allocations.get_mut(id)) {
+            allocation.is_exported = true;
+        }
+    }
+
+    /// Whether it is this process's own, and another may have it open.
+    pub fn is_exported(&self, id: Id) -> bool {
+        self.allocations
+            .get(&id)
+            .is_some_and(|allocation| allocation.is_exported && allocation.charge.is_some())
     }
 
     pub fn has_imports(&self) -> bool {

@@ -2,6 +2,7 @@
 
 mod account;
 mod blocks;
+mod handover;
 mod mapped;
 mod residency;
 
@@ -11,6 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use self::account::{Account, CardIndex};
 pub use self::blocks::{Block, Blocks, PAGE};
+use self::handover::Handover;
 pub use self::mapped::Id;
 use self::mapped::Mapped;
 pub use self::residency::{Event, Place, Residency, Stacks};
@@ -66,6 +68,8 @@ pub struct Books {
     pub imported_for_good: bool,
     /// What the program has freed, and this process keeps for others that have it open.
     pub still_imported: Bytes,
+    /// What it has freed, and stays charged for until some importer has measured itself.
+    pub handovers: Vec<Handover>,
     /// Pools of managed memory, and what each is charged on each card.
     pub managed_pools: FxHashMap<Handle, FxHashMap<CardIndex, Bytes>>,
 }
