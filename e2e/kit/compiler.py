@@ -50,7 +50,7 @@ def cuda_program(source: str, *options: object) -> Path:
 
 def slowed(function: str, ms: int, *options: str) -> dict[str, str]:
     """The variables under which a function of the driver is that much slower."""
-    return {"LD_AUDIT": str(build("slowed", *SHARED, f'-DNAME="{function}"', f"-DMS={ms}", *options))}
+    return {"LD_AUDIT": str(build("delayed", *SHARED, f'-DNAME="{function}"', f"-DMS={ms}", *options))}
 
 
 class Gate:
@@ -61,7 +61,7 @@ class Gate:
 
     def __init__(self, function: str, folder: Path) -> None:
         self._folder = folder
-        library = build("gated", *SHARED, f'-DNAME="{function}"')
+        library = build("delayed", *SHARED, f'-DNAME="{function}"')
         self.env = {"LD_AUDIT": str(library), "E2E_GATE": str(folder)}
 
     def await_entry(self) -> None:

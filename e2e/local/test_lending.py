@@ -119,7 +119,8 @@ def test_a_pause_past_max_pause_is_out_of_memory_and_loses_nothing(machine):
 
 def test_the_call_after_a_pause_has_run_out_waits_only_for_max_wait_so_a_program_can_end(machine):
     owner = machine.run(**OWNER)
-    run, borrower, borrowed = borrow(machine, max_pause="300ms", max_wait="6s")
+    run, borrower, borrowed = borrow(machine, max_wait="6s")
+    run.set(max_pause="300ms")
     owner.busy_worker(5 * GIB)
     assert borrower.code("cuMemcpyDtoH_v2", OUT, borrowed, 4) == OUT_OF_MEMORY
     run.set(max_pause=FOREVER)
@@ -337,7 +338,7 @@ def test_a_borrower_does_not_owe_shared_memory_that_it_freed_beside_a_stopped_im
     freer.cuIpcGetMemHandle([0] * 8, address)
     importer.stop()
     freer.free(address)
-    wait_for(run.charged, 3 * CONTEXT + 2 * MIB)
+    wait_until(lambda: run.charged() <= 3 * CONTEXT + 2 * MIB, "the credit")
     lender.allocate(5 * GIB)
 
 

@@ -1,14 +1,26 @@
-// For LD_AUDIT: the driver's function NAME, of up to three arguments, begins MS milliseconds late.
-// With -DTELLS, it says on standard error when it returns.
+// For LD_AUDIT: the driver's function NAME, of up to three arguments, begins late.
+//
+//   -DMS=COUNT  It waits that many milliseconds. Otherwise it makes the file $E2E_GATE/entered, and waits for
+//               a file $E2E_GATE/open.
+//   -DTELLS     It says on standard error when it returns.
+#include <fcntl.h>
 #include <link.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 static int (*real)(void *, void *, void *);
 
-static int slowed(void *a, void *b, void *c) {
+static int delayed(void *a, void *b, void *c) {
+#ifdef MS
     usleep(MS * 1000);
+#else
+    int folder = open(getenv("E2E_GATE"), O_DIRECTORY | O_CLOEXEC);
+    close(openat(folder, "entered", O_CREAT | O_CLOEXEC, 0600));
+    while (faccessat(folder, "open", F_OK, 0) != 0) usleep(5000);
+    close(folder);
+#endif
     int result = real(a, b, c);
 #ifdef TELLS
     dprintf(2, "%s returned\n", NAME);
@@ -32,5 +44,5 @@ uintptr_t la_symbind64(Elf64_Sym *symbol, unsigned index, uintptr_t *from, uintp
     if (!strcmp(name, "nvmlInit_v2") && !lookups++)
         return symbol->st_value;
     real = (void *)symbol->st_value;
-    return (uintptr_t)slowed;
+    return (uintptr_t)delayed;
 }
