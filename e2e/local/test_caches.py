@@ -81,15 +81,16 @@ def test_what_the_driver_keeps_idle_is_reclaimed_for_an_allocation(caches, leave
 
 def test_idle_after_empties_an_idle_cache_with_no_pressure_and_spares_a_busy_one(machine, tmp_path):
     run = machine.run(idle_after="1s", memory=4 * GIB)
-    gate = Gate("cuCtxSynchronize", tmp_path)
+    gate = Gate("cuMemsetD32_v2", tmp_path)
     busy = run.python(env=gate.env)
-    busy.do("import torch; torch.cuda.set_device(0); repeat('cuCtxSynchronize')")
-    gate.await_entry()
+    busy.do("import torch; torch.cuda.set_device(0)")
+    gate.keep_busy(busy)
     busy.do(f"_ = torch.empty({BLOCK}); del _")
     idle = hoarder(run, BLOCK)
     wait_for(lambda: machine.held_by(idle), CONTEXT)
     assert run.entry(idle)["idle_seconds"] >= 1
     assert machine.held_by(busy) == CONTEXT + BLOCK
+    wait_for(lambda: run.state(busy), "active")
 
 
 def test_idle_after_takes_a_tensor_that_is_dropped_after_the_first_sweep(machine):

@@ -261,8 +261,8 @@ def test_a_busy_executors_models_get_longer_than_a_step_to_move(machine, tmp_pat
     run, gate = machine.run(step_timeout="2s"), Gate("cuMemsetD32_v2", tmp_path)
     executor = run.worker(env={"GPUSLICE_EXECUTOR": "1", **gate.env})
     weights = executor.allocate(GIB)
-    executor.do(f"repeat('cuMemsetD32_v2', {executor.allocate(4)}, 0, 1)")
-    gate.await_entry()
+    executor.allocate(4)
+    gate.keep_busy(executor)
     executor.do(
         f"""
 def move_idle_to_host():

@@ -277,12 +277,11 @@ def test_a_worker_that_waits_for_a_turn_does_not_hold_up_its_sibling(machine):
 
 
 def test_pytorch_empties_its_cache_and_keeps_its_budget_rather_than_wait_to_borrow(machine, tmp_path):
-    gate = Gate("cuMemcpyDtoH_v2", tmp_path)
+    gate = Gate("cuMemsetD32_v2", tmp_path)
     owner = machine.run(**OWNER | {"memory": "4Gi"}, memory_limit="7Gi", priority="low").python(env=gate.env)
     owner.do("import torch; torch.cuda.set_device(0)")
-    keep_working(owner, owner.do("(small := torch.empty(2 << 20)).data_ptr()"))
-    gate.await_entry()
-    owner.do("cached = torch.empty(3 << 30)")
+    gate.keep_busy(owner)
+    owner.do("small, cached = torch.empty(2 << 20), torch.empty(3 << 30)")
     run = machine.run(**BORROWER)
     rival = run.worker()
     rival.begin_allocating(5 * GIB)
