@@ -38,7 +38,7 @@ def main(free_mib: int) -> None:
         f"1. A notebook with a budget of {BUDGET_MIB} MiB loads {DATA_MIB} MiB, which an idle trainer lends."
     )
     seconds = trainer.ask(rest - CONTEXT_ROOM_MIB)
-    tell(f"2. The trainer asks for its own memory, and has it in {seconds} s. The notebook moves out.")
+    tell(f"2. The trainer asks for its own memory, and has it in {seconds} s. The notebook makes room.")
     trainer.end()
     if notebook.ask() != before:
         sys.exit("The notebook's data has changed.")
