@@ -1,13 +1,16 @@
 """What the tests have in common."""
 
 import asyncio
+import contextlib
 import functools
 import json
 import os
+import signal
 import subprocess
+import threading
 
 import torch
-from kit import waiting
+from kit import proc, waiting
 
 GPUSLICE = os.path.join(os.environ["GPUSLICE_DIR"], "gpuslice")
 
@@ -37,11 +40,32 @@ def notes(name):
     return "\n".join(entry(name)["notes"])
 
 
+def executors():
+    return [p for p in status()["processes"] if "gpuslice._executor" in p["command"] and p["state"] != "dead"]
+
+
 def executor():
-    (found,) = [
-        p for p in status()["processes"] if "gpuslice._executor" in p["command"] and p["state"] != "dead"
-    ]
+    (found,) = executors()
     return found
+
+
+@contextlib.contextmanager
+def stopped(pids):
+    """For a second at most, in case the caller blocks on one of them."""
+
+    def send(number):
+        for pid in pids:
+            proc.signal(pid, number)
+
+    send(signal.SIGSTOP)
+    at_last = threading.Timer(1, send, [signal.SIGCONT])
+    at_last.start()
+    try:
+        yield
+    finally:
+        at_last.cancel()
+        at_last.join()
+        send(signal.SIGCONT)
 
 
 # Some waits are for a new executor, which imports PyTorch.
@@ -58,10 +82,17 @@ def together(model, calls, rounds=4):
             return model.call_async(**call)
         return model.call_async(*call) if type(call) is tuple else model.call_async(call)
 
-    async def all_rounds():
-        return [await asyncio.gather(*map(begin, calls), return_exceptions=True) for _ in range(rounds)]
+    async def one_round(pids):
+        # On a busy machine, the executor could otherwise answer each call before the next is sent.
+        with stopped(pids):
+            results = asyncio.gather(*map(begin, calls), return_exceptions=True)
+            await asyncio.sleep(0.005)
+        return await results
 
-    return asyncio.run(all_rounds())
+    async def all_rounds(pids):
+        return [await one_round(pids) for _ in range(rounds)]
+
+    return asyncio.run(all_rounds([found["pid"] for found in executors()]))
 
 
 def assert_close(actual, expected):
