@@ -9,8 +9,6 @@ from pathlib import Path
 
 from .commands import output
 from .paths import CUDA_PROGRAMS, DRIVER, PROGRAMS, ROOT
-from .waiting import wait_until
-from .worker import Worker
 
 SHARED = ("-shared", "-fPIC")
 # Keeps a library in the NEEDED list, in the order given, whether or not a symbol of its is used.
@@ -47,30 +45,3 @@ def build(source: str, *options: object, name: str | None = None) -> Path:
 def cuda_program(source: str, *options: object) -> Path:
     """e2e/gpu/programs/SOURCE.cu, for this machine's card."""
     return compiled("nvcc", CUDA_PROGRAMS / f"{source}.cu", "-O2", "-arch=native", *options)
-
-
-def slowed(function: str, ms: int, *options: str) -> dict[str, str]:
-    """The variables under which a function of the driver is that much slower."""
-    return {"LD_AUDIT": str(build("delayed", *SHARED, f'-DNAME="{function}"', f"-DMS={ms}", *options))}
-
-
-class Gate:
-    """In a process with the variables `env`, a function of the driver begins only after `open`."""
-
-    def __init__(self, function: str, folder: Path) -> None:
-        self._function, self._folder = function, folder
-        library = build("delayed", *SHARED, f'-DNAME="{function}"')
-        self.env = {"LD_AUDIT": str(library), "E2E_GATE": str(folder)}
-
-    def keep_busy(self, worker: Worker) -> None:
-        """Leaves a thread of the worker in a call, so that it never looks idle. The gate must stay closed."""
-        # `dlsym` would give the gate's own address, and that call would go past the shim.
-        linked = build("one_call", *SHARED, f"-DCALL={self._function}", "-lcuda")
-        worker.do(f"threading.Thread(target=library('{linked}').call, daemon=True).start()")
-        self.await_entry()
-
-    def await_entry(self) -> None:
-        wait_until((self._folder / "entered").exists, "a call to reach the gate")
-
-    def open(self) -> None:
-        (self._folder / "open").touch()

@@ -1,9 +1,9 @@
 """The ways in which an account can come to differ from the card."""
 
 import pytest
-from kit.compiler import slowed
 from kit.sharing import by_descriptor, by_ipc
 from kit.sizes import BUDGET, CONTEXT, GIB, MIB, PAGE
+from kit.stalls import slowed
 from kit.takers import ON_CARD, map_handle, stream_ordered
 from kit.waiting import wait_for
 from kit.watch import await_estimates

@@ -1,9 +1,9 @@
 """Step 1 of the ladder: idle caches go before anyone runs out."""
 
 import pytest
-from kit.compiler import Gate
 from kit.hoarding import cached, hoarder, torch_worker
 from kit.sizes import BUDGET, CONTEXT, GIB, MIB, PAGE, STACKS
+from kit.stalls import Gate
 from kit.takers import TAKERS, leave_idle_in_graphs, leave_idle_in_pool
 from kit.waiting import FOREVER, wait_for, wait_until
 from kit.worker import OUT, OUT_OF_MEMORY, OutOfMemory

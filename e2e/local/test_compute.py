@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 from kit import proc
-from kit.compiler import slowed
 from kit.run import servants
 from kit.sizes import GIB, MIB
+from kit.stalls import slowed
 from kit.terminal import Terminal
 from kit.waiting import wait_for, wait_until
 from kit.worker import OUT

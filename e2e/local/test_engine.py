@@ -7,12 +7,13 @@ from pathlib import Path
 
 import pytest
 from kit import proc
-from kit.compiler import SHARED, Gate
+from kit.compiler import SHARED
 from kit.engine import Raised, start_caller
 from kit.paths import CLIENT, GPUSLICE
 from kit.ports import free_port, scrape
 from kit.run import UNDER_BUDGET
 from kit.sizes import CONTEXT, GIB, PAGE
+from kit.stalls import Gate
 from kit.waiting import wait_for, wait_until
 
 SCALED = "gpuslice.model('scale')(x)"

@@ -4,11 +4,11 @@ import os
 import signal
 
 import pytest
-from kit.compiler import Gate
 from kit.paths import GPUSLICE, KIT_PROGRAMS
 from kit.run import run_command
 from kit.sharing import by_ipc
 from kit.sizes import CONTEXT, GIB, MIB
+from kit.stalls import Gate
 from kit.waiting import FOREVER, PATIENCE, wait_for, wait_until
 from kit.worker import OUT, OUT_OF_MEMORY, OutOfMemory
 

@@ -6,9 +6,9 @@ import signal
 from functools import partial
 
 import pytest
-from kit.compiler import Gate
 from kit.hoarding import slow_sweeper
 from kit.sizes import BUDGET, CONTEXT, GIB, MIB
+from kit.stalls import Gate
 from kit.waiting import wait_for
 from kit.worker import OutOfMemory
 

@@ -1,8 +1,8 @@
 """Steps 2 and 4 of the ladder: shrinking, parking, and the wake at the next call."""
 
 import pytest
-from kit.compiler import Gate
 from kit.sizes import BUDGET, CONTEXT, GIB, MIB, STACKS
+from kit.stalls import Gate
 from kit.takers import TAKERS
 from kit.waiting import FOREVER, wait_for, wait_until
 from kit.worker import OUT, OutOfMemory

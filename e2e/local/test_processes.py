@@ -1,8 +1,8 @@
 """Kills, forks and execs: a charge lasts exactly as long as its process's memory does."""
 
 import pytest
-from kit.compiler import slowed
 from kit.sizes import BUDGET, CONTEXT, GIB, MIB
+from kit.stalls import slowed
 from kit.waiting import PATIENCE, wait_for
 from kit.worker import OUT, OutOfMemory
 

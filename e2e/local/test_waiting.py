@@ -4,10 +4,10 @@ import shutil
 import time
 
 import pytest
-from kit.compiler import slowed
 from kit.hoarding import cached, hoarder, torch_worker
 from kit.paths import DRIVER
 from kit.sizes import BUDGET, CONTEXT, GIB, MIB
+from kit.stalls import slowed
 from kit.waiting import FOREVER, wait_for, wait_until
 from kit.worker import OUT, OUT_OF_MEMORY, OutOfMemory
 
