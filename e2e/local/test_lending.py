@@ -67,7 +67,9 @@ def test_a_budget_that_is_not_lent_is_never_borrowed(machine):
     assert "none to borrow" in worker.errors
 
 
-def test_an_idle_borrower_gives_way_and_comes_back_whole(machine):
+def test_an_idle_borrower_gives_way_and_comes_back_whole(simulate):
+    # A return counts only if the owner had to wait for it.
+    machine = simulate(cards="8Gi", checkpoint_ms=500)
     owner = machine.run(**OWNER)
     _, borrower, borrowed = borrow(machine)
     assert card(owner)["lent"] > 3 * GIB

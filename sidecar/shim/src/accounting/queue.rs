@@ -193,7 +193,7 @@ impl Accounting {
             card,
             want,
             asker,
-            lack: None,
+            lack: self.lack(&want),
             last_served: ledger.last_served(),
             next_ring: since,
             used_at_first: ledger.used(card.index),
