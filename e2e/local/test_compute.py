@@ -120,10 +120,11 @@ def test_a_kernel_that_does_not_end_keeps_no_later_launch_from_being_queued(pair
     assert pair.trainer.do(f"sum(launch({pair.nop}, 0, ())[0] for _ in range(1000))") == 0
 
 
-def keep_adding(worker, size):
+def keep_adding(worker, size, spin_ms=0):
     """Has a thread add to a word for ever. Returns a check that no addition has failed or been lost."""
     data, add = worker.keep(size, 0), kernel(worker, "sim_add")
     worker.do(f"add, data, codes, alone = {add}, {data}, [], threading.Lock()")
+    worker.do(f"spin, spin_ms = {kernel(worker, 'sim_spin')}, {spin_ms}")
     worker.do(ADD)
 
     def goes_on():
@@ -144,14 +145,23 @@ def adding(context=call("cuCtxGetCurrent", None)[1]):
     while not time.sleep(0.001):
         with alone:
             codes.append(launch(add, 0, [data, 1, 1])[0])
+        if spin_ms:
+            launch(spin, 0, [spin_ms])
 threading.Thread(target=adding, daemon=True).start()
 """
 
 
 @pytest.mark.parametrize("depth", ["swap", "park"])
 def test_a_process_can_leave_the_card_while_it_is_held(busy, depth):
-    goes_on = keep_adding(busy.trainer, 64 * MIB)
-    wait_until(lambda: busy.low.reclaim(depth) and busy.low.counters()["reclaims"][depth]["count"], depth)
+    # Long kernels are held for long. A short hold would end during the swap, and the park find it waking.
+    goes_on = keep_adding(busy.trainer, 8 * MIB, spin_ms=30)
+    said = []
+
+    def has_left():
+        said.append(busy.low.reclaim(depth))
+        return busy.low.counters()["reclaims"][depth]["count"]
+
+    wait_until(has_left, lambda: f"a {depth}, after {len(said)} tries:\n{said[-1]}{busy.low.status_text()}")
     goes_on()
 
 
