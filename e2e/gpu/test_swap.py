@@ -32,17 +32,17 @@ def test_forced_swaps_change_no_result(machine, name, figure):
         undisturbed, process = (side.workload(program, **variables) for side in (plain, run))
         process.ready().send("dawdle", seed)
         # A forced reclaim skips a process with a call or work in flight, so not every one lands.
-        for _ in range(4 * SWAPS):
+        tries = 0
+        while tries < 4 * SWAPS and run.counters()["reclaims"]["swap"]["count"] < SWAPS:
+            tries += 1
             time.sleep(chance.uniform(0, 0.05))
             run.reclaim("swap")
             process.drop_events()
             process.expect("step")
-            if run.counters()["reclaims"]["swap"]["count"] >= SWAPS:
-                break
         process.send("stop")
         actual, counters = process.expect("result"), run.counters()
         undisturbed.ready().send("steps", actual["steps"])
-        figure(f"seed {seed}, {actual['steps']} steps; {describe_counters(counters)}")
+        figure(f"seed {seed}, {actual['steps']} steps, {tries} tries; {describe_counters(counters)}")
         assert actual == undisturbed.expect("result")
         assert counters["reclaims"]["swap"]["count"] >= SWAPS and process.errors == undisturbed.errors
         process.quit()
