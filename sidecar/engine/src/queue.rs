@@ -1,7 +1,7 @@
 //! The calls that wait for one model, and which of them make the next batch.
 
 use std::collections::VecDeque;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use steady::usual_count;
 
@@ -15,12 +15,21 @@ pub struct Call {
     pub entry: Entry,
     pub key: Vec<u8>,
     pub arrived: Instant,
+    /// From then until it was last sent to the executor, which may hand it back.
+    pub waited: Duration,
     /// It was in flight when the context was spoiled. It runs by itself, to show whether it did that.
     pub suspect: bool,
     /// It loads weights.
     pub restores: bool,
     /// Its caller would take a call slot for more calls like it.
     pub wants_call_slot: bool,
+}
+
+impl Call {
+    pub fn new(entry: Entry, key: Vec<u8>, arrived: Instant) -> Self {
+        let waited = Duration::ZERO;
+        Self { entry, key, arrived, waited, suspect: false, restores: false, wants_call_slot: false }
+    }
 }
 
 #[derive(Default)]
@@ -98,8 +107,7 @@ mod tests {
             let mut queue = Queue::default();
             for (caller, (key, rows, suspect)) in (0..).zip(calls.iter().copied()) {
                 let entry = Entry { caller, rows, ..Entry::default() };
-                let (key, arrived) = (vec![key], Instant::now());
-                queue.push(Call { entry, key, arrived, suspect, restores: false, wants_call_slot: false });
+                queue.push(Call { suspect, ..Call::new(entry, vec![key], Instant::now()) });
             }
             let mut waiting: Vec<u64> = (0..calls.len() as u64).collect();
             while let batch @ [first, rest @ ..] = &queue.next_batch(8, || true)[..] {

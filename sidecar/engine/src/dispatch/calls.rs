@@ -42,7 +42,7 @@ impl Dispatcher {
         let Shape { key, size, rows, length } = shape.inspect_err(|_| model.series.refused.inc())?;
         let entry = Entry { caller, share, size, rows, length };
         let wants_call_slot = frame.flags & (WANTS_CALL_SLOT | NESTED) == WANTS_CALL_SLOT;
-        let call = Call { entry, key, arrived: self.now, suspect: false, restores, wants_call_slot };
+        let call = Call { restores, wants_call_slot, ..Call::new(entry, key, self.now) };
         self.connections.entry(caller).or_default().calling = true;
         // The model has no room until the callback has returned, which waits for this.
         if frame.flags & NESTED != 0 && self.in_flight.values().any(|(model, _)| *model == id) {
@@ -78,8 +78,9 @@ impl Dispatcher {
         batches.into_iter().for_each(|(id, batch)| self.send_batch(id, batch, 0));
     }
 
-    fn send_batch(&mut self, id: ModelId, batch: Vec<Call>, flags: u16) {
-        let (Some(first), Some(model)) = (batch.first(), self.models.get(&id)) else { return };
+    fn send_batch(&mut self, id: ModelId, mut batch: Vec<Call>, flags: u16) {
+        batch.iter_mut().for_each(|call| call.waited = self.now - call.arrived);
+        let Some(first) = batch.first().filter(|_| self.models.contains_key(&id)) else { return };
         for call in &batch {
             let connection = self.connections.entry(call.entry.caller).or_default();
             if !connection.attached.contains(&id) {
@@ -88,7 +89,6 @@ impl Dispatcher {
                 let attach = Frame::new(Kind::Attach, call.entry.caller, &[]).encode();
                 self.effects.push_back(Effect::ToModel(id, attach, connection.segment.clone()));
             }
-            model.series.queue_seconds.observe((self.now - call.arrived).as_secs_f64());
         }
         let wanting = batch.iter().filter(|call| call.wants_call_slot && !call.suspect && !self.draining);
         let entries: Vec<_> = wanting.map(|call| call.entry).collect();
@@ -103,7 +103,7 @@ impl Dispatcher {
     }
 
     pub(super) fn done(&mut self, id: ModelId, frame: &Frame) {
-        let calls = self.take_in_flight(frame);
+        let calls = self.take_answered(id, frame);
         let Some(model) = self.models.get_mut(&id) else { return };
         if let (State::Ready { has_room }, ROOM) = (&mut model.state, frame.flags & ROOM) {
             *has_room = true;
@@ -130,7 +130,7 @@ impl Dispatcher {
     }
 
     pub(super) fn failed(&mut self, id: ModelId, frame: &Frame, failure: &Failure) {
-        let calls = self.take_in_flight(frame);
+        let calls = self.take_answered(id, frame);
         self.fail_calls(id, calls, failure);
     }
 
@@ -197,6 +197,15 @@ impl Dispatcher {
 
     fn take_in_flight(&mut self, frame: &Frame) -> Vec<Call> {
         frame.entries.iter().filter_map(|entry| Some(self.in_flight.remove(&entry.caller)?.1)).collect()
+    }
+
+    /// Counts their waits only now, so that a call which was handed back counts once.
+    fn take_answered(&mut self, id: ModelId, frame: &Frame) -> Vec<Call> {
+        let calls = self.take_in_flight(frame);
+        if let Some(model) = self.models.get(&id) {
+            calls.iter().for_each(|call| model.series.queue_seconds.observe(call.waited.as_secs_f64()));
+        }
+        calls
     }
 
     fn end_call(&mut self, caller: Caller) {

@@ -530,3 +530,19 @@ fn a_lone_call_is_not_blamed_for_a_context_that_a_call_in_a_slot_may_have_spoile
     bench.loaded(MODEL);
     assert_eq!(bench.effects(), "[1] on 1");
 }
+
+#[test]
+fn a_call_that_is_handed_back_leads_the_next_batch_and_its_wait_counts_once() {
+    let mut bench = Bench::new();
+    (1..3).for_each(|caller| bench.call(caller));
+    assert_eq!(bench.effects(), "[1, 2] on 1");
+    bench.call(3);
+    bench.say(MODEL, Kind::Again, 0, &[2]);
+    bench.wait(2);
+    bench.finish(&[1]);
+    assert_eq!(bench.effects(), "Reply to 1, [2, 3] on 1");
+    bench.wait(5);
+    bench.finish(&[2, 3]);
+    let waits = &bench.0.models[&MODEL].series.queue_seconds;
+    assert_eq!((waits.get_sample_count(), waits.get_sample_sum()), (3, 4.0));
+}

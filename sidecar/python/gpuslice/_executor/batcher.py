@@ -8,9 +8,10 @@ import time
 from typing import TYPE_CHECKING
 
 from gpuslice._executor import doubts, models
+from gpuslice._executor.cuts import packed_tokens
 from gpuslice._executor.direct import Direct
 from gpuslice._executor.failures import describe, is_out_of_memory
-from gpuslice._executor.jobs import Job, Shape, Size, packed_tokens
+from gpuslice._executor.jobs import Job, Shape, Size
 from gpuslice._executor.link import Link
 from gpuslice._executor.requests import Request
 from gpuslice._executor.route import Route
@@ -119,6 +120,16 @@ class Batcher:
                     raise
             self._model.move_to_card()
 
+    def _cut(self, program: Program, requests: list[Request]) -> list[Request]:
+        """Those to run now. The others lead the next batch, which fills up only while the card is busy."""
+        if not self._runner.flights or self._model.graphs.is_full():
+            return requests
+        count = program.cuts.count_to_run([request.length for request in requests], time.monotonic())
+        if later := requests[count:]:
+            self._runner.unbegun -= len(later)
+            self._link.again(later)
+        return requests[:count]
+
     def _replay(self, route: Route, program: Program, requests: list[Request]) -> None:
         """A replay has no effect but its results, so the calls of one that fails can still be run."""
         model, count, first = self._model, len(requests), requests[0]
@@ -128,7 +139,11 @@ class Batcher:
         if count == 1 and not (route.on_card and model.replays):
             self._direct.run_alone(route, first, may_record=False)
             return None
-        size = Size(count, packed_tokens(program, requests))
+        size = Size(count)
+        if program.can_pack:
+            requests = self._cut(program, requests)
+            count, lengths = len(requests), [request.length for request in requests]
+            size = Size(count, packed_tokens(lengths, program.width))
         shape = Shape.of(route, program, first.rows, first.length, size)
         try:
             return self._runner.begin(Job(shape, requests))

@@ -46,12 +46,15 @@ class Graphs(dict[Shape, Graph]):
         for program in programs:
             program.shapes.clear()
 
+    def is_full(self) -> bool:
+        return len(self) >= _MOST
+
     def make_room(self) -> bool:
-        if len(self) >= _MOST:
+        if self.is_full():
             oldest = min(self, key=lambda shape: self[shape].last_used)
             if time.monotonic() - self[oldest].last_used > _STALE:
                 del self[oldest]
-        return len(self) < _MOST
+        return not self.is_full()
 
     def capture(self, card: Card, shape: Shape) -> None:
         """Raises whatever keeps the program from being captured."""

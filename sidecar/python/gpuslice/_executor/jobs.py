@@ -18,16 +18,6 @@ def _stacked(leaves: Sequence[Leaf], count: int) -> list[Leaf]:
     return [leaf._replace(shape=(count, *leaf.shape)) for leaf in leaves]
 
 
-def packed_tokens(program: Program, requests: Sequence[Request]) -> int:
-    """Rounded up, as each count needs a graph. It is 0 if too little of the batch is padding."""
-    if not program.can_pack:
-        return 0
-    real = sum([request.length for request in requests])
-    step = 32 if real <= 128 else 64 if real <= 512 else max(128, 1 << real.bit_length() - 4)
-    tokens = -(-real // step) * step
-    return tokens if 8 * tokens <= 7 * len(requests) * program.width else 0
-
-
 class Size(NamedTuple):
     calls: int
     # How many tokens they are packed into, if they are.
@@ -41,7 +31,7 @@ class Shape:
 
     def __init__(self, route: Route, program: Program, rows: int, length: int, size: Size) -> None:
         self.route, self.program = route, program
-        count, self._tokens, self.is_steady = size
+        count, self.tokens, self.is_steady = size
         self.count = count
         leaves = list(route.placement(rows, program.width or length).leaves)
         # A padded program's last input is each call's length.
@@ -63,7 +53,7 @@ class Shape:
         return shape
 
     def replay(self, inputs: Sequence[Any]) -> list[Any]:
-        return self.program.replay(inputs, self.count, self._tokens)
+        return self.program.replay(inputs, self.count, self.tokens)
 
     def note_time(self, took: float) -> None:
         """The end of a job is often seen late and never early, so a shorter time is believed at once."""

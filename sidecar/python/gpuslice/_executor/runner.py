@@ -31,6 +31,7 @@ class Flight(NamedTuple):
     buffers: Buffers
     arrays: Sequence[Array]
     began: float
+    is_graph: bool
 
 
 class Runner:
@@ -98,7 +99,7 @@ class Runner:
         arrays = card.download(buffers, shape.outputs, pieces, bool(self.flights))
         if not self.flights:
             self.since = time.monotonic()
-        self.flights.append(Flight(job, buffers, arrays, began))
+        self.flights.append(Flight(job, buffers, arrays, began, graph is not None))
         self.unbegun -= len(job.requests)
         self._model.flights += 1
 
@@ -122,11 +123,13 @@ class Runner:
 
     def land(self) -> None:
         """Waits for the oldest flight, and answers its requests."""
-        job, buffers, arrays, began = self.flights.popleft()
+        job, buffers, arrays, began, is_graph = self.flights.popleft()
         try:
             self.card.await_landing(buffers)
             now, shape = time.monotonic(), job.shape
             shape.note_time(now - self.since)
+            if is_graph and shape.tokens:
+                shape.program.cuts.note(shape.tokens, now - self.since, now)
             self.since = now
             job.deal(arrays)
         except Exception as error:

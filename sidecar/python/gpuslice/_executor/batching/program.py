@@ -9,6 +9,7 @@ from gpuslice import _layout
 from gpuslice._executor.batching.packing import Over, Packing
 from gpuslice._executor.batching.replay import Replayed
 from gpuslice._executor.batching.steps import Level, Recording, Step, Value
+from gpuslice._executor.cuts import Cuts
 from gpuslice._layout import Array, Leaf
 from gpuslice._tensors import import_torch
 
@@ -86,6 +87,7 @@ class Program:
         if packing and (packed := packing.rewrite(steps, self._outputs)):
             self._packed, self._tokens = _Steps(packed, self._outputs), packing.tokens
         self.can_pack = self._packed is not self._plain
+        self.cuts = Cuts(self.width)
         # A graph has a single number on the host built in, and can use nothing else there.
         on_host = [value for value in (*self._plain.values, *recording.inputs) if value.device.type != "cuda"]
         self.stays_on_card = not any(
