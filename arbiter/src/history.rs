@@ -38,7 +38,9 @@ pub struct History {
     peak_at: Duration,
     /// Its place among the busy borrowers.
     pub ticket: Option<u64>,
+    /// When its turn began or went on, and how much of it it had had before then.
     turn_began: Option<Duration>,
+    had: Duration,
     waited: Duration,
     /// How long it waited before its last turn.
     pub last_waited: Duration,
@@ -97,12 +99,16 @@ impl History {
         self.ticket = is_contending.then(|| self.ticket.unwrap_or_else(|| next(last_ticket)));
     }
 
-    /// Its turn begins when it first has all that it needs, and its memory has come back.
+    /// Its turn begins when it first has all that it needs, and its memory has come back. One that is cut short goes
+    /// on later, or an owner that keeps coming back would keep it from ever ending.
     pub fn note_turn(&mut self, now: Duration, elapsed: Duration, is_served: bool, is_short: bool) {
+        let had = self.had_by(now);
         if self.ticket.is_none() || !is_served {
             (self.turn_began, self.waited) = (None, Duration::ZERO);
+            self.had = if self.ticket.is_some() { had } else { Duration::ZERO };
         } else if self.is_returning && self.waited < LONGEST_RETURN {
-            (self.turn_began, self.waited) = (None, self.waited + elapsed.min(crate::WATCHFUL));
+            (self.turn_began, self.had, self.waited) =
+                (None, had, self.waited + elapsed.min(crate::WATCHFUL));
         } else if !is_short {
             self.turn_began.get_or_insert(now);
             self.last_waited = self.waited;
@@ -111,12 +117,16 @@ impl History {
         }
     }
 
+    fn had_by(&self, now: Duration) -> Duration {
+        self.had + self.turn_began.map_or(Duration::ZERO, |began| now.saturating_sub(began))
+    }
+
     /// Equals get equal turns, so the `slowest` switch among the waiters counts too. Their `patience` shortens a
     /// turn, but not to less than the switch took.
     pub fn is_turn_over(&self, now: Duration, slowest: Duration, patience: Duration) -> bool {
         let length = (self.waited.max(slowest) * TURN_PER_WAIT).clamp(SHORTEST_TURN, LONGEST_TURN);
         let length = length.min(patience.max(2 * self.waited).max(SHORTEST_TURN / 4));
-        self.turn_began.is_some_and(|began| now >= began + length)
+        self.had_by(now) >= length
     }
 
     pub fn is_in_mid_turn(&self, now: Duration) -> bool {
@@ -125,7 +135,7 @@ impl History {
 
     /// If it still fits from the back of the queue, that is its next turn.
     pub fn requeue(&mut self, now: Duration, last_ticket: &mut u64) {
-        (self.ticket, self.turn_began) = (Some(next(last_ticket)), Some(now));
+        (self.ticket, self.turn_began, self.had) = (Some(next(last_ticket)), Some(now), Duration::ZERO);
     }
 
     /// Follows a debt, with what the pod says that it has `used` and what it was `found` with. Returns whether it

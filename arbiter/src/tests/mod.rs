@@ -92,6 +92,21 @@ fn a_turn_is_long_beside_the_time_that_a_borrower_takes_to_come_back() {
 }
 
 #[test]
+fn equals_still_take_turns_beside_an_owner_that_keeps_cutting_them_short() {
+    for absence in [3.0, 3.5, 5.0] {
+        let mut world = world(vec![borrower(1, 16), borrower(1, 16), lender(12)], &[10, 10]);
+        for _ in 0..40 {
+            world.pods[2].work(gib(12));
+            world.run(1.0);
+            world.pods[2].work(gib(1));
+            world.run(absence);
+        }
+        let [first, second] = [0, 1].map(|pod| world.pods[pod].worked);
+        assert!(3 * first.min(second) > first.max(second), "{absence}: {first:?} and {second:?}");
+    }
+}
+
+#[test]
 fn a_borrower_that_needs_a_lenders_immovable_memory_is_denied_and_not_kept_waiting() {
     for (fixed, standing) in [(0, Standing::Served), (6, Standing::Denied)] {
         let mut world = world(vec![borrower(2, 16), lender(8)], &[0, 6]);
