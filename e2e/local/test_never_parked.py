@@ -58,10 +58,21 @@ def test_memory_does_not_go_away_under_queued_work(run, make):
     assert run.machine.used() == before
 
 
-def test_a_waiter_gets_the_memory_once_the_queued_work_has_ended(run):
+def test_the_work_of_a_destroyed_stream_still_counts(run):
+    worker = run.worker()
+    stream = worker.cuStreamCreate(OUT, 1)
+    worker.launch("sim_spin", 600_000, stream=stream)
+    worker.cuStreamDestroy_v2(stream)
+    assert_stays(run, worker, "work-in-flight", "work in flight")
+
+
+@pytest.mark.parametrize("is_destroyed", [False, True])
+def test_a_waiter_gets_the_memory_once_the_queued_work_has_ended(run, is_destroyed):
     busy = run.worker()
-    address = busy.keep(GIB, 7)
-    busy.launch("sim_spin", 700)
+    address, stream = busy.keep(GIB, 7), busy.cuStreamCreate(OUT, 1) if is_destroyed else 0
+    busy.launch("sim_spin", 700, stream=stream)
+    if is_destroyed:
+        busy.cuStreamDestroy_v2(stream)
     run.worker().allocate(GIB)
     assert run.machine.held_by(busy) < GIB
     assert busy.read(address) == 7

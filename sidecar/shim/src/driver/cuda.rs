@@ -197,6 +197,11 @@ impl Context {
         ask::<Self, 1>(Function::cuCtxPopCurrent_v2, |out| [out]).and(result)
     }
 
+    /// The one that a green context's streams belong to.
+    pub fn of_green(green: Handle) -> Result<Self> {
+        ask(Function::cuCtxFromGreenCtx, |out| [out, green.0])
+    }
+
     pub fn make_current(self) -> Result {
         run(Function::cuCtxSetCurrent, &[self.0])
     }

@@ -13,7 +13,7 @@ use crate::accounting::{self, Accounting, Card, DEFAULT_STACK};
 use crate::agent;
 use crate::backing::{imports, moving, plain};
 use crate::compute;
-use crate::driver::cuda::{Context, Device};
+use crate::driver::cuda::{Context, Device, Handle};
 use crate::driver::status::{Failure, Result};
 use crate::gate;
 use crate::os::{duty, lock};
@@ -168,11 +168,11 @@ pub fn release_primary(call: &Call, device: Device) -> Result {
     ending(accounting, card, || call.forward(), || settle_primary(accounting, card))
 }
 
-pub fn destroy_green(call: &Call) -> Result {
+pub fn destroy_green(call: &Call, green: Handle) -> Result {
     let Some(accounting) = accounting::get() else { return call.forward() };
-    {
+    if let Ok(context) = Context::of_green(green) {
         let _nobody_asks = lock(&accounting.handles);
-        accounting.books().forget_unlisted_streams();
+        accounting.books().forget_streams(|owner| owner == context);
     }
     compute::forget_streams();
     call.forward()?;

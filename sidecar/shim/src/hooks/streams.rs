@@ -8,7 +8,7 @@ use crate::compute;
 use crate::driver::cuda::Stream;
 use crate::driver::status::Result;
 use crate::os::lock;
-use crate::residency::sweep;
+use crate::residency::{self, sweep};
 
 pub fn create(call: &Call, out: Pointer<Stream>) -> Result {
     call.forward()?;
@@ -20,12 +20,13 @@ pub fn create(call: &Call, out: Pointer<Stream>) -> Result {
     Ok(())
 }
 
-/// A capture that began on the stream ends with it.
+/// A capture that began on the stream ends with it. Work that it has queued goes on.
 pub fn destroy(call: &Call, stream: Stream) -> Result {
     let Some(accounting) = accounting::get() else { return call.forward() };
     {
         let _nobody_asks = lock(&accounting.handles);
-        accounting.books().streams.remove(&stream);
+        let owner = accounting.books().streams.remove(&stream);
+        owner.inspect(|owner| residency::follow_to_its_end(accounting, stream, *owner));
     }
     compute::forget_stream(stream);
     call.forward().map(|()| accounting.books().end_capture(stream))

@@ -18,6 +18,7 @@ mod wake;
 
 pub use self::gauge::{GAUGE, publish_gauge};
 pub use self::own_room::{Purpose, reserve};
+pub use self::quiet::follow_to_its_end;
 pub use self::wake::enter;
 
 pub fn after_fork() {

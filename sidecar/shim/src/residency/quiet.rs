@@ -9,7 +9,8 @@ use gpuslice_ledger::{Blocker, Outcome};
 
 use crate::accounting::Accounting;
 use crate::accounting::books::Place;
-use crate::driver::cuda::{Context, Stream};
+use crate::driver::cuda::{Context, Relaxed, Stream};
+use crate::driver::events::Event;
 use crate::driver::table::Lane;
 use crate::gate::{self, Reason};
 use crate::os::{self, Leaked, lock};
@@ -80,6 +81,10 @@ pub fn while_closed(accounting: &Accounting, lanes: &[Lane], work: impl FnOnce()
 /// Whether a `chosen` context, green ones included, has work that is not finished.
 pub fn has_queued_work(accounting: &Accounting, chosen: impl Fn(Context) -> bool) -> bool {
     let Ok(_none_ends) = accounting.handles.try_lock() else { return true };
+    drop_passed_events(accounting);
+    if accounting.books().last_events.iter().any(|(_, owner)| chosen(*owner)) {
+        return true;
+    }
     let streams: Vec<(Stream, Context)> = {
         let books = accounting.books();
         let legacy = books.contexts.iter().map(|entry| (Stream::LEGACY, entry.context));
@@ -94,4 +99,24 @@ pub fn has_queued_work(accounting: &Accounting, chosen: impl Fn(Context) -> bool
         let any_busy = || Ok(streams.iter().any(|(stream, _)| stream.is_busy()));
         streams.first().is_some_and(|(_, owner)| owner.with(any_busy).unwrap_or(true))
     })
+}
+
+/// Keeps the work of a stream in sight, which is about to be destroyed. The caller has the lock on the handles.
+pub fn follow_to_its_end(accounting: &Accounting, stream: Stream, owner: Context) {
+    let _relaxed = Relaxed::new();
+    if stream.is_capturing() || !stream.is_busy() {
+        return;
+    }
+    drop_passed_events(accounting);
+    let record = |event: Event| event.record(stream).map(|()| event).inspect_err(|_| event.destroy());
+    if let Ok(event) = owner.with(|| Event::new(false).and_then(record)) {
+        accounting.books().last_events.push((event, owner));
+    }
+}
+
+fn drop_passed_events(accounting: &Accounting) {
+    let mut events = std::mem::take(&mut accounting.books().last_events);
+    let drop_if_passed = |event: Event| Ok(event.has_passed().then(|| event.destroy()));
+    events.retain(|(event, owner)| owner.with(|| drop_if_passed(*event)) == Ok(None));
+    accounting.books().last_events = events;
 }

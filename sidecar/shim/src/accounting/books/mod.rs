@@ -17,6 +17,7 @@ pub use self::mapped::Id;
 use self::mapped::Mapped;
 pub use self::residency::{Event, Place, Residency, Stacks};
 use crate::driver::cuda::{Context, Device, Handle, Stream};
+use crate::driver::events;
 
 /// A context of this process.
 #[derive(Clone, Copy, Debug)]
@@ -52,6 +53,8 @@ pub struct Books {
     pub mapped: Mapped,
     pub arrays: FxHashMap<Handle, Array>,
     pub streams: FxHashMap<Stream, Context>,
+    /// For each stream that was destroyed while it had work, an event after that work.
+    pub last_events: Vec<(events::Event, Context)>,
     /// The streams on which graph captures began that are still open, and whether there ever was one.
     pub captures: Vec<(Stream, Context)>,
     pub has_captured: bool,
@@ -183,7 +186,7 @@ impl Books {
             account.remove(Kind::Context, ended.bytes);
         });
         self.captures.retain(|(_, owner)| *owner != context);
-        self.forget_unlisted_streams();
+        self.forget_streams(|owner| owned(ended.card, owner));
         if self.contexts.is_empty() {
             self.exported.clear();
             self.imported.clear();
@@ -197,9 +200,10 @@ impl Books {
         }
     }
 
-    /// Drops the streams whose context may have ended, so that no dead handle is ever queried.
-    pub fn forget_unlisted_streams(&mut self) {
-        self.streams.retain(|_, owner| self.contexts.iter().any(|entry| entry.context == *owner));
+    /// Drops the streams whose context `may_end`, so that no dead handle is ever queried.
+    pub fn forget_streams(&mut self, may_end: impl Fn(Context) -> bool) {
+        self.streams.retain(|_, owner| !may_end(*owner));
+        self.last_events.retain(|(_, owner)| !may_end(*owner));
     }
 }
 
@@ -207,8 +211,8 @@ impl Books {
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_context_takes_its_own_memory_with_it_and_a_primary_that_of_its_green_contexts() {
+    /// A primary context, a created one and a green one, each with a block and a stream.
+    fn three_contexts() -> (Books, [Context; 3]) {
         let mut books = Books { accounts: Accounts::new(1), ..Books::default() };
         let (primary, created, green) = (Context(1), Context(2), Context(3));
         for context in [primary, created] {
@@ -230,7 +234,23 @@ mod tests {
                 size << 30,
                 Block { bytes: Bytes::mib(size), card: 0, kind: Kind::Allocated, context },
             );
+            books.streams.insert(Stream(context.0), context);
         }
+        (books, [primary, created, green])
+    }
+
+    #[test]
+    fn a_green_contexts_streams_are_followed_until_its_primary_ends() {
+        let (mut books, [primary, created, _]) = three_contexts();
+        books.remove_context(created);
+        assert_eq!(books.streams.len(), 2);
+        books.remove_context(primary);
+        assert!(books.streams.is_empty());
+    }
+
+    #[test]
+    fn a_context_takes_its_own_memory_with_it_and_a_primary_that_of_its_green_contexts() {
+        let (mut books, [primary, created, _]) = three_contexts();
         books.remove_context(primary);
         assert_eq!(books.charge(0), Bytes::mib(504));
         books.remove_context(created);
