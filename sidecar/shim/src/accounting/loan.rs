@@ -49,7 +49,10 @@ impl Lack {
 impl Accounting {
     /// Only what can leave the card again is borrowed.
     #[cold]
-    pub(super) fn bar_to_borrowing(&self, card: CardIndex, bytes: Bytes, is_swappable: bool) -> Option<Bar> {
+    pub fn bar_to_borrowing(&self, card: CardIndex, bytes: Bytes, is_swappable: bool) -> Option<Bar> {
+        if !self.pod.limits.could_borrow() {
+            return None;
+        }
         let (memory, snapshot) = (self.pod.limits.bounds(card).memory, self.pod.ledger.snapshot(card + 1));
         let is_open = |step: Step| !step.rule().is_blocked_for_long(self.slot.blockers());
         let moves = is_open(Step::Park) || (is_swappable && is_open(Step::Swap));
@@ -120,6 +123,17 @@ impl Accounting {
         } else {
             Bytes::ZERO
         }
+    }
+
+    /// Whether the pod's debt waits for this process. It does not if this has given all that it can, and the others
+    /// can pay the rest.
+    pub(super) fn withholds(&self, card: CardIndex) -> bool {
+        let (owed, processes) = (self.owed(card), self.pod.ledger.snapshot(card + 1).processes);
+        let movable = |is_own: bool| -> Bytes {
+            let chosen = processes.iter().filter(|process| (process.slot == self.slot.index()) == is_own);
+            chosen.map(|process| process.on(card).total - process.fixed(card)).sum()
+        };
+        !owed.is_zero() && (!movable(true).is_zero() || movable(false) < owed)
     }
 
     /// What a process that is waiting for a turn must make room for. The pod's smaller processes go on meanwhile,

@@ -25,6 +25,7 @@ use spin::mutex::{SpinMutex, SpinMutexGuard};
 use self::books::{Accounts, Books, CardIndex, Event};
 pub use self::cards::{Card, DEFAULT_STACK};
 pub use self::deadline::Deadline;
+pub use self::loan::Bar;
 pub use self::measure::Pool;
 use self::pod::Pod;
 pub use self::queue::{Asker, FillPart, TakePart, Waited};

@@ -48,8 +48,8 @@ pub struct Asker {
     pub refuse_early: bool,
     /// It answers a refusal by asking for less.
     pub backs_off: bool,
-    /// It asks for memory that a swap can move.
-    pub is_swappable: bool,
+    /// Why it may not borrow.
+    pub bar: Option<Bar>,
     /// It can leave the card while it waits.
     pub can_park: bool,
     /// It can be paused while it waits.
@@ -106,7 +106,8 @@ impl Accounting {
         if let Some(room) = self.try_reserve(card, bytes) {
             return Ok(room);
         }
-        match self.reserve_as(card, bytes, Asker::default(), &mut self.deadline())? {
+        let asker = Asker { bar: self.bar_to_borrowing(card.index, bytes, false), ..Asker::default() };
+        match self.reserve_as(card, bytes, asker, &mut self.deadline())? {
             Waited::Room(room) => Ok(room),
             Waited::Park | Waited::Pause(_) => Err(Failure::OUT_OF_MEMORY),
         }
@@ -182,11 +183,9 @@ impl Accounting {
             return Ok(Waited::Room(reservation));
         }
         let (ledger, since) = (self.pod.ledger, now());
-        let Asker { refuse_early, can_park, .. } = asker;
+        let Asker { refuse_early, can_park, bar, .. } = asker;
         let patient = lock(&self.queue.ran_out)
             .is_none_or(|then| since.saturating_sub(then) > ledger.pacing().max_wait);
-        let is_asked = self.pod.limits.could_borrow() && !asker.is_wake;
-        let bar = is_asked.then(|| self.bar_to_borrowing(card.index, bytes, asker.is_swappable)).flatten();
         let (retries, borrows) = (refuse_early, bar.is_none());
         let want = Want { ticket: 0, card: card.index, bytes, since, retries, patient, can_park, borrows };
         let mut wait = Wait {
@@ -248,7 +247,7 @@ impl Accounting {
                     asker.is_wake,
                 );
                 let step =
-                    deadline.await_arbiter(now(), patience, is_in_the_way && !self.owed(want.card).is_zero());
+                    deadline.await_arbiter(now(), patience, is_in_the_way && self.withholds(want.card));
                 if lack == Lack::Borrowed && ticket != u64::MAX {
                     ledger.count_pause(step);
                 }

@@ -7,6 +7,7 @@ use crate::accounting::books::PAGE;
 use crate::agent;
 use crate::driver::cuda::{self, HEAP_LIMIT, PENDING_LAUNCH_LIMIT, STACK_LIMIT};
 use crate::driver::status::Result;
+use crate::residency::{self, Purpose};
 
 /// The driver refuses a larger stack as an invalid value.
 const MAX_STACK: u64 = 512 << 10;
@@ -28,7 +29,7 @@ fn set_stack(call: &Call, value: Bytes) -> Result {
     let accounting = agent::attached()?;
     let (card, context) = accounting.cards.here()?;
     let growth = (value - cuda::stack_limit()?).times(card.threads).round_up(PAGE);
-    let reservation = accounting.reserve(card, growth)?;
+    let reservation = residency::reserve(accounting, card, growth, Purpose::Other)?;
     call.forward()?;
     reservation.commit(|books| {
         books.accounts.on(card.index, |account| account.presume(growth));
@@ -46,7 +47,7 @@ fn set_for_later(call: &Call, limit: u32, value: u64, unit: Bytes) -> Result {
     let accounting = agent::attached()?;
     let (card, _) = accounting.cards.here()?;
     let (before, after) = (unit.times(cuda::limit(limit)?), unit.times(value));
-    let reservation = accounting.reserve(card, (after - before).round_up(PAGE))?;
+    let reservation = residency::reserve(accounting, card, (after - before).round_up(PAGE), Purpose::Other)?;
     accounting.measure(card);
     call.forward()?;
     reservation.commit(|books| books.accounts.on(card.index, |account| account.expect(before, after)));

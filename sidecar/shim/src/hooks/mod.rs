@@ -87,7 +87,7 @@ pub unsafe extern "C" fn dispatch(
 fn taking() -> Result<&'static Accounting> {
     let accounting = agent::attached()?;
     if Lane::Work.is_closed() {
-        residency::enter(Lane::Work)?;
+        residency::wake_within_a_call()?;
     }
     Ok(accounting)
 }

@@ -19,7 +19,7 @@ mod wake;
 pub use self::gauge::{GAUGE, publish_gauge};
 pub use self::own_room::{Purpose, reserve};
 pub use self::quiet::follow_to_its_end;
-pub use self::wake::enter;
+pub use self::wake::{enter, wake_within_a_call};
 
 pub fn after_fork() {
     pause::after_fork();

@@ -22,7 +22,7 @@ pub enum Purpose {
     SwappableBlock,
     /// One that only a park can move.
     Block,
-    /// An array, or a pool's growth.
+    /// An array, a pool's growth, or what a context's limit takes.
     Other,
 }
 
@@ -70,7 +70,7 @@ fn make_room<'a>(
             && !Asker::is_retrying(bytes)
             && sweep::pytorch_would_retry(accounting),
         backs_off: caller == Caller::BacksOff,
-        is_swappable,
+        bar: accounting.bar_to_borrowing(card.index, bytes, is_swappable),
         can_park: is_programs,
         can_pause: is_programs,
         ..Asker::default()
@@ -81,7 +81,7 @@ fn make_room<'a>(
         waited = match waited {
             Waited::Room(room) => return Ok(room),
             leave => step_aside(accounting, leave, || {
-                wake::bring_back_with(accounting, card, bytes, &mut deadline)
+                wake::bring_back_with(accounting, card, bytes, asker.bar, &mut deadline)
             })?,
         };
     }

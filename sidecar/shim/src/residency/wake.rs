@@ -5,7 +5,7 @@ use gpuslice_ledger::{Step, now};
 
 use super::{hold, park, pause, quiet, shrink, swap};
 use crate::accounting::books::Place;
-use crate::accounting::{self, Accounting, Asker, Card, Deadline, FillPart, Reservation, Waited};
+use crate::accounting::{self, Accounting, Asker, Bar, Card, Deadline, FillPart, Reservation, Waited};
 use crate::driver::status::{Failure, Result};
 use crate::driver::table::Lane;
 use crate::gate::{self, Inside, Reason};
@@ -15,6 +15,15 @@ use crate::gate::{self, Inside, Reason};
 #[inline]
 pub fn enter(lane: Lane) -> Result<Inside> {
     gate::try_enter(lane).map_or_else(|| enter_closed(lane), Ok)
+}
+
+/// For a hook that has yet to call the driver. It waits outside the gate, or the process could not be moved meanwhile.
+#[cold]
+pub fn wake_within_a_call() -> Result {
+    let absence = gate::step_out();
+    let _until_it_is_back_in = enter(Lane::Work)?;
+    drop(absence);
+    Ok(())
 }
 
 #[cold]
@@ -34,7 +43,7 @@ fn enter_closed(lane: Lane) -> Result<Inside> {
             };
             if is_away || (Lane::NEEDING_STACKS.contains(&lane) && needs_stacks()) {
                 let deadline = deadline.get_or_insert_with(|| accounting.deadline());
-                if let Back::Paused(size) = bring_back(accounting, &|_| Bytes::ZERO, true, deadline)? {
+                if let Back::Paused(size) = bring_back(accounting, &|_| Bytes::ZERO, None, true, deadline)? {
                     return Ok(Err(size));
                 }
             }
@@ -50,15 +59,17 @@ fn enter_closed(lane: Lane) -> Result<Inside> {
     }
 }
 
-/// Brings the process back only together with room for `bytes` more on `card`, which it returns.
+/// Brings the process back only together with room for `bytes` more on `card`, which it returns. The `bar`
+/// is that of those bytes alone: what is away has shown that it can leave, and has its host memory.
 pub(super) fn bring_back_with<'a>(
     accounting: &'a Accounting,
     card: &Card,
     bytes: Bytes,
+    bar: Option<Bar>,
     deadline: &mut Deadline,
 ) -> Result<Waited<'a>> {
     let extra = |other: &Card| if other.index == card.index { bytes } else { Bytes::ZERO };
-    match bring_back(accounting, &extra, false, deadline)? {
+    match bring_back(accounting, &extra, bar, false, deadline)? {
         Back::Paused(size) => Ok(Waited::Pause(size)),
         Back::With(rooms) => rooms
             .into_iter()
@@ -78,6 +89,7 @@ enum Back<'a> {
 fn bring_back<'a>(
     accounting: &'a Accounting,
     extra: &dyn Fn(&Card) -> Bytes,
+    bar: Option<Bar>,
     can_leave: bool,
     deadline: &mut Deadline,
 ) -> Result<Back<'a>> {
@@ -103,7 +115,7 @@ fn bring_back<'a>(
         // One that is partly swapped may be in the way of another waiter, and then lets go of the rest.
         let can_park = can_leave && !accounting.is_parked() && accounting.books().residency.is_swapped();
         let (is_wake, fills_part) = (extra(card).is_zero(), can_park.then_some(swap::undo_part as FillPart));
-        let asker = Asker { can_park, can_pause: true, is_wake, fills_part, ..Asker::default() };
+        let asker = Asker { can_park, can_pause: true, is_wake, bar, fills_part, ..Asker::default() };
         match accounting.reserve_as(card, needed + extra(card), asker, deadline)? {
             Waited::Room(room) => rooms.push(room),
             Waited::Pause(size) => return Ok(Back::Paused(size)),
@@ -112,7 +124,7 @@ fn bring_back<'a>(
                 swap::all_out(accounting);
                 accounting.pod.ledger.count_reclaim(Step::Swap, before - accounting.charged());
                 *deadline = accounting.deadline();
-                return bring_back(accounting, extra, false, deadline);
+                return bring_back(accounting, extra, bar, false, deadline);
             }
         }
         with_stacks.push(stacks);
