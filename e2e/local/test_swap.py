@@ -307,11 +307,13 @@ def test_an_importer_is_parked_and_then_sees_its_owners_writes(machine, run, apa
     assert "exported-memory" in run.entry(owner)["cannot_park"]
 
 
-@pytest.mark.parametrize("end", ["close", "kill"])
-def test_an_owner_keeps_and_pays_for_what_it_has_freed_until_its_importer_lets_go(machine, run, end):
+@pytest.mark.parametrize(("end", "forks"), [("close", False), ("kill", False), ("close", True)])
+def test_an_owner_keeps_and_pays_for_what_it_has_freed_until_its_importer_lets_go(machine, run, end, forks):
     owner, importer = run.worker(), run.worker()
     address = mark(owner, owner.allocate(SIZE), SIZE)
     opened = open_in(importer, owner, address)
+    if forks:
+        importer.do("fork(linger=True)")
     owner.free(address)
     run.park(importer)
     assert run.await_exact() >= SIZE and run.state(owner) != "parked"
@@ -330,11 +332,28 @@ def test_an_import_whose_owner_has_died_stays_and_is_charged_to_its_importer(mac
     assert is_marked(importer, opened, SIZE)
 
 
-def test_a_parked_importer_keeps_its_own_data_when_the_owner_dies(run):
+def test_an_owner_that_was_stopped_hears_of_more_closes_than_its_socket_holds(machine, run):
+    owner, importer = run.worker(), run.worker()
+    addresses = [owner.allocate(PAGE) for _ in range(400)]
+    opened = [open_in(importer, owner, address) for address in addresses]
+    owner.stop()
+    for address in opened[1:]:
+        importer.cuIpcCloseMemHandle(address)
+    os.kill(owner.pid, signal.SIGCONT)
+    for address in addresses[1:]:
+        owner.free(address)
+    wait_for(lambda: machine.held_by(owner), CONTEXT + PAGE)
+
+
+@pytest.mark.parametrize("forks", [False, True])
+def test_a_parked_importer_keeps_its_own_data_when_the_owner_dies(run, forks):
     owner, importer = run.worker(), run.worker()
     opened, own = open_in(importer, owner, owner.allocate(SIZE)), importer.keep(SIZE, 5)
+    if forks:
+        owner.do("fork(linger=True)")
     run.park(importer)
-    owner.kill()
+    os.kill(owner.pid, signal.SIGKILL)
+    owner.process.wait()
     assert importer.read(own) == 5 and "the process that shared it has ended" in importer.errors
     assert importer.code("cuMemcpyDtoH_v2", OUT, opened, 4) == INVALID_VALUE
 

@@ -61,6 +61,8 @@ extern "C" fn before_fork() {
 /// A child has none of its parent's threads, memory on the card or slot. It takes its own at `cuInit`.
 extern "C" fn in_forked_child() {
     os::duty::after_fork();
+    os::cgroup::after_fork();
+    os::uninherited::after_fork();
     gate::after_fork();
     backing::after_fork();
     residency::after_fork();

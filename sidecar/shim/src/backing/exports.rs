@@ -16,7 +16,7 @@ use super::table::{self, Sharing, Table};
 use crate::driver::mapping;
 use crate::driver::status::{self, Failure, Result};
 use crate::os::sockets::{self, Secret};
-use crate::os::{self, Leaked, lock};
+use crate::os::{self, Leaked, lock, uninherited};
 
 const MAGIC: [u8; 16] = *b"gpuslice ipc v1\0";
 
@@ -96,7 +96,7 @@ fn listen() -> io::Result<Secret> {
         return Ok(name);
     }
     let name = sockets::secret()?;
-    let listener = UnixListener::bind_addr(&sockets::address(name)?)?;
+    let listener = uninherited::mark(UnixListener::bind_addr(&sockets::address(name)?)?);
     listener.set_nonblocking(true)?;
     os::spawn(c"gpuslice-share", move || serve(&listener))?;
     Ok(*own.insert(name))
@@ -113,8 +113,8 @@ fn serve(listener: &UnixListener) {
         let all = importers.iter().map(|importer| importer.socket.as_raw_fd()).chain([listener.as_raw_fd()]);
         let mut events = sockets::watch(all, None).into_iter();
         importers.retain_mut(|importer| events.next() == Some(0) || importer.attend());
-        match (events.next(), listener.accept()) {
-            (_, Ok((socket, _))) => importers.push(Importer { socket, open: FxHashSet::default() }),
+        match (events.next(), listener.accept().map(|(socket, _)| uninherited::mark(socket))) {
+            (_, Ok(socket)) => importers.push(Importer { socket, open: FxHashSet::default() }),
             // The program has closed our descriptor, or has left none to accept with.
             (Some(1..), Err(_)) => std::thread::sleep(std::time::Duration::from_millis(100)),
             _ => {}

@@ -22,9 +22,27 @@ use crate::driver::cuda::{Context, Location};
 use crate::driver::mapping;
 use crate::driver::status::{self, Failure, Result};
 use crate::os::sockets::{self, Secret};
-use crate::os::{self, Leaked, lock};
+use crate::os::{self, Leaked, lock, uninherited};
 
-type Exporters = FxHashMap<Secret, UnixStream>;
+struct Exporter {
+    socket: UnixStream,
+    /// The imports whose close it has yet to be told of, because it was not reading.
+    closed: Vec<Secret>,
+}
+
+impl Exporter {
+    fn connect(name: Secret) -> io::Result<Self> {
+        let socket = uninherited::mark(UnixStream::connect_addr(&sockets::address(name)?)?);
+        Ok(Self { socket, closed: Vec::new() })
+    }
+
+    fn tell(&mut self) {
+        let is_told = |token: &mut Secret| sockets::send(&self.socket, &message(*token, CLOSE), &[]).is_ok();
+        while self.closed.pop_if(is_told).is_some() {}
+    }
+}
+
+type Exporters = FxHashMap<Secret, Exporter>;
 
 /// Locked before the table, and for the whole of an open or a close.
 static EXPORTERS: Leaked<Mutex<Exporters>> = Leaked::new();
@@ -58,11 +76,12 @@ fn fetch(
     token: Secret,
     patience: Duration,
 ) -> io::Result<Result<Vec<OwnedFd>>> {
-    let socket = match exporters.entry(exporter) {
+    let Exporter { socket, closed } = match exporters.entry(exporter) {
         Entry::Occupied(known) => known.into_mut(),
-        Entry::Vacant(new) => new.insert(UnixStream::connect_addr(&sockets::address(exporter)?)?),
+        Entry::Vacant(new) => new.insert(Exporter::connect(exporter)?),
     };
     sockets::send(socket, &message(token, OPEN), &[])?;
+    closed.retain(|other| *other != token);
     let deadline = now() + patience;
     while now() < deadline {
         if sockets::watch([socket.as_raw_fd()].into_iter(), Some(deadline.saturating_sub(now()))) != [0] {
@@ -128,10 +147,18 @@ fn say_closed(exporters: &mut Exporters, exporter: Secret, token: Secret) {
     let open = all();
     if open.iter().all(|(_, other, _)| *other != exporter) {
         exporters.remove(&exporter);
-    } else if let Some(socket) =
-        exporters.get(&exporter).filter(|_| open.iter().all(|(.., other)| *other != token))
+    } else if let Some(owner) =
+        exporters.get_mut(&exporter).filter(|_| open.iter().all(|(.., other)| *other != token))
     {
-        let _ = sockets::send(socket, &message(token, CLOSE), &[]);
+        owner.closed.push(token);
+        owner.tell();
+    }
+}
+
+/// Tells owners of the closes that their sockets had no room for.
+pub fn catch_up() {
+    if let Some(mut exporters) = EXPORTERS.get().and_then(|exporters| exporters.try_lock().ok()) {
+        exporters.values_mut().for_each(Exporter::tell);
     }
 }
 
@@ -148,8 +175,11 @@ pub fn orphans() -> Vec<u64> {
     let Some(exporters) = EXPORTERS.get().and_then(|exporters| exporters.try_lock().ok()) else {
         return Vec::new();
     };
-    let ended: Vec<_> =
-        exporters.iter().filter(|(_, socket)| sockets::has_hung_up(socket)).map(|(name, _)| name).collect();
+    let ended: Vec<_> = exporters
+        .iter()
+        .filter(|(_, owner)| sockets::has_hung_up(&owner.socket))
+        .map(|(name, _)| name)
+        .collect();
     all()
         .into_iter()
         .filter(|(_, exporter, _)| ended.contains(&exporter))
@@ -179,7 +209,7 @@ pub fn map_all(patience: Duration) -> Result {
         }
         let descriptors = match fetch(&mut exporters(), exporter, token, patience) {
             Ok(answer) => answer?,
-            Err(error) if error.kind() == ErrorKind::TimedOut => {
+            Err(error) if matches!(error.kind(), ErrorKind::TimedOut | ErrorKind::WouldBlock) => {
                 os::say(format_args!(
                     "this process stays off its card: one that shares memory with it does not answer"
                 ));

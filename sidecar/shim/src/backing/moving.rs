@@ -144,8 +144,8 @@ impl Batch {
                 table::open().change(*id, Piece::leave);
             }
         }
-        // Giving pages back takes a fifth as long as filling them. With no thread, it happens here.
-        let _ = os::spawn(c"gpuslice-free", move || drop(spent));
+        // Giving pages back takes a fifth as long as filling them.
+        os::cgroup::release_meanwhile(spent);
         copied
     }
 }

@@ -3,16 +3,23 @@
 use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
 
 use gpuslice_api::Bytes;
 
-use crate::os::Leaked;
+use crate::os::{self, Leaked};
 
 /// An allocation that would pass this percentage of a limit trims first whatever that costs, and a park stays
 /// below it.
 pub const BRINK: u64 = 95;
 /// Version 1 writes "no limit" as a number near 2^63.
 const UNLIMITED: u64 = 1 << 62;
+/// How long pages that are being given back are waited for.
+const RELEASE_PATIENCE: Duration = Duration::from_secs(5);
+
+/// Each thread that is giving pages back has a clone.
+static RELEASING: Leaked<Arc<()>> = Leaked::new();
 
 /// The names of a version's files, and of the counts of page cache that the kernel can drop.
 struct Names {
@@ -54,9 +61,27 @@ pub fn limits() -> Vec<Limit> {
 
 /// Whether `bytes` more would stay below the brink of every limit, and fit the machine.
 pub fn has_room_for(bytes: Bytes) -> bool {
-    bytes.is_zero()
-        || (limits().iter().all(|limit| !limit.is_past(BRINK, bytes))
-            && machine_available().is_none_or(|available| bytes < available))
+    let fits = || {
+        limits().iter().all(|limit| !limit.is_past(BRINK, bytes))
+            && machine_available().is_none_or(|available| bytes < available)
+    };
+    bytes.is_zero() || now_or_once_released(fits)
+}
+
+fn now_or_once_released(fits: impl Fn() -> bool) -> bool {
+    let have_gone = |releasing| os::within(RELEASE_PATIENCE, || Arc::strong_count(releasing) == 1);
+    let releasing = RELEASING.get().filter(|releasing| Arc::strong_count(releasing) > 1);
+    fits() || (releasing.is_some_and(have_gone) && fits())
+}
+
+/// Drops `pages` on another thread, or here if there is none.
+pub fn release_meanwhile(pages: impl Send + 'static) {
+    let pages_first = (pages, RELEASING.get_or_default().clone());
+    let _ = os::spawn(c"gpuslice-free", move || drop(pages_first));
+}
+
+pub fn after_fork() {
+    RELEASING.forget();
 }
 
 /// What the machine could give without swapping.
@@ -134,11 +159,29 @@ impl Limit {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::AtomicBool;
+    use std::sync::atomic::Ordering::SeqCst;
+
     use super::*;
 
     fn write(folder: &Path, files: &[(&str, &str)]) {
         fs::create_dir_all(folder).unwrap();
         files.iter().for_each(|(name, text)| fs::write(folder.join(name), text).unwrap());
+    }
+
+    #[test]
+    fn pages_that_are_being_given_back_count_as_room() {
+        struct Slow(Arc<AtomicBool>);
+        impl Drop for Slow {
+            fn drop(&mut self) {
+                std::thread::sleep(Duration::from_millis(50));
+                self.0.store(true, SeqCst);
+            }
+        }
+        let are_free = Arc::new(AtomicBool::new(false));
+        release_meanwhile(Slow(are_free.clone()));
+        assert!(now_or_once_released(|| are_free.load(SeqCst)));
+        assert!(!now_or_once_released(|| false));
     }
 
     #[test]

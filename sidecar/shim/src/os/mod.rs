@@ -9,6 +9,7 @@ pub mod heap;
 pub mod loader;
 pub mod pages;
 pub mod sockets;
+pub mod uninherited;
 #[cfg(panic = "abort")]
 mod unwinder;
 

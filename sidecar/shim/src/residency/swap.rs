@@ -206,6 +206,7 @@ pub fn tidy(accounting: &Accounting, idle: Duration) {
         };
         while_quiet(accounting, Lane::ACTIVE, || true, drop_ring);
     }
+    imports::catch_up();
     note_sharing(accounting);
     note_movable(accounting);
 }
