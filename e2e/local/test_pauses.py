@@ -4,6 +4,7 @@ import pytest
 from kit.commands import OWN_MOUNTS
 from kit.sizes import CONTEXT, GIB, MIB, STACKS
 from kit.waiting import wait_for, wait_until
+from kit.worker import OUT, OutOfMemory
 
 STACK_LIMIT = 0
 
@@ -97,3 +98,31 @@ def test_a_process_that_has_given_all_it_can_waits_for_a_sibling_that_is_slow_to
     wait_until(lambda: run.entry(small)["cards"][0]["swapped"], "the small one to be swapped")
     assert small.read(address) == 7
     owner.end_call()
+
+
+def test_a_request_that_no_turn_could_meet_does_not_shorten_the_next_pause(machine):
+    lender = machine.run(memory="3Gi", lend="true")
+    run = machine.run(memory="1Gi", memory_limit="4Gi", max_wait="2s")
+    borrower = run.worker()
+    kept = fill(borrower)
+    with pytest.raises(OutOfMemory):
+        borrower.allocate(2000 * MIB)
+    lender.set(lend="false")
+    wait_until(lambda: swapped(run), "a pause")
+    paused = run.counters()["paused_seconds"]
+    borrower.begin_call("cuMemcpyDtoH_v2", OUT, kept[0], 4)
+    wait_until(lambda: run.counters()["paused_seconds"] > paused + 2.5, "a pause longer than max-wait")
+    lender.set(lend="true")
+    assert borrower.end_call() == 7
+
+
+def test_a_pause_gives_back_what_was_freed_in_a_stream(machine):
+    lender, run = machine.run(memory="3Gi", lend="true"), machine.run(memory="1Gi", memory_limit="4Gi")
+    borrower, owner = run.worker(), lender.worker()
+    forbid_a_park(borrower)
+    kept, freed = borrower.keep(256 * MIB, 7), borrower.allocate(1500 * MIB)
+    borrower.launch("sim_spin", 1500)
+    borrower.do(f"repeat('cuMemsetD32_v2', {kept}, 7, 1)")
+    borrower.cuMemFreeAsync(freed, 0)
+    owner.allocate(2400 * MIB)
+    assert borrower.read(kept) == 7 and not borrower.do("any(code for code, _ in repeated)")

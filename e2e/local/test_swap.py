@@ -336,13 +336,17 @@ def test_an_owner_that_was_stopped_hears_of_more_closes_than_its_socket_holds(ma
     owner, importer = run.worker(), run.worker()
     addresses = [owner.allocate(PAGE) for _ in range(400)]
     opened = [open_in(importer, owner, address) for address in addresses]
+    last = owner.cuIpcGetMemHandle([0] * 8, addresses[-1])
     owner.stop()
     for address in opened[1:]:
         importer.cuIpcCloseMemHandle(address)
-    os.kill(owner.pid, signal.SIGCONT)
+    importer.begin(f"open_ipc({last})")
+    assert not importer.has_spoken(0.2)
+    owner.resume()
+    importer.end_call()
     for address in addresses[1:]:
         owner.free(address)
-    wait_for(lambda: machine.held_by(owner), CONTEXT + PAGE)
+    wait_for(lambda: machine.held_by(owner), CONTEXT + 2 * PAGE)
 
 
 @pytest.mark.parametrize("forks", [False, True])

@@ -37,6 +37,8 @@ pub struct Queue {
     /// When a wait last ran out. For a while after, busy processes are not waited for again, or a program
     /// that tries many sizes would pay the deadline for each.
     ran_out: Mutex<Option<Duration>>,
+    /// When a pause last did. For a while after, a turn is not waited for again, so that the program can end.
+    pause_ran_out: Mutex<Option<Duration>>,
 }
 
 /// What is known of whoever asks for room.
@@ -90,6 +92,7 @@ struct Wait<'a> {
     card: &'a Card,
     want: Want,
     asker: Asker,
+    may_await_a_turn: bool,
     /// What it lacked when it last lacked only the arbiter's word.
     lack: Option<Lack>,
     last_served: u64,
@@ -184,14 +187,15 @@ impl Accounting {
         }
         let (ledger, since) = (self.pod.ledger, now());
         let Asker { refuse_early, can_park, bar, .. } = asker;
-        let patient = lock(&self.queue.ran_out)
-            .is_none_or(|then| since.saturating_sub(then) > ledger.pacing().max_wait);
+        let [patient, may_await_a_turn] = [&self.queue.ran_out, &self.queue.pause_ran_out]
+            .map(|when| lock(when).is_none_or(|then| since.saturating_sub(then) > ledger.pacing().max_wait));
         let (retries, borrows) = (refuse_early, bar.is_none());
         let want = Want { ticket: 0, card: card.index, bytes, since, retries, patient, can_park, borrows };
         let mut wait = Wait {
             card,
             want,
             asker,
+            may_await_a_turn,
             lack: self.lack(&want),
             last_served: ledger.last_served(),
             next_ring: since,
@@ -221,6 +225,11 @@ impl Accounting {
         }
         if deadline.has_passed() {
             *lock(&self.queue.ran_out) = Some(now());
+            if wait.lack.is_some()
+                && (!may_await_a_turn || deadline.for_arbiter() >= self.pod.limits.max_pause())
+            {
+                *lock(&self.queue.pause_ran_out) = Some(now());
+            }
         }
         Err(Failure::OUT_OF_MEMORY)
     }
@@ -243,7 +252,7 @@ impl Accounting {
             Some(lack) => {
                 let patience = self.patience_for(
                     lack,
-                    &Want { patient: want.patient && !asker.backs_off, ..want },
+                    &Want { patient: wait.may_await_a_turn && !asker.backs_off, ..want },
                     asker.is_wake,
                 );
                 let step =

@@ -80,9 +80,14 @@ fn fetch(
         Entry::Occupied(known) => known.into_mut(),
         Entry::Vacant(new) => new.insert(Exporter::connect(exporter)?),
     };
-    sockets::send(socket, &message(token, OPEN), &[])?;
+    let (deadline, mut sent) = (now() + patience, Ok(()));
+    // Closes may have filled the socket.
+    os::within(patience, || {
+        sent = sockets::send(socket, &message(token, OPEN), &[]);
+        !sent.as_ref().is_err_and(|error| error.kind() == ErrorKind::WouldBlock)
+    });
+    sent?;
     closed.retain(|other| *other != token);
-    let deadline = now() + patience;
     while now() < deadline {
         if sockets::watch([socket.as_raw_fd()].into_iter(), Some(deadline.saturating_sub(now()))) != [0] {
             let mut reply = Message::default();

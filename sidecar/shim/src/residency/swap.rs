@@ -30,12 +30,22 @@ pub fn if_idle(
     wanted: &dyn Fn() -> Bytes,
 ) -> Outcome {
     while_quiet(accounting, Lane::ACTIVE, still_idle, || {
+        settle(accounting);
         host::note_rdma(accounting.slot);
         if Step::Swap.rule().is_blocked(accounting.slot.blockers()) {
             return Outcome::Blocked;
         }
         go_out(accounting, wanted)
     })
+}
+
+/// Gives back what was freed in a stream. Nothing is in flight.
+fn settle(accounting: &Accounting) -> Outcome {
+    if plain::has_unsettled() {
+        plain::settle(accounting, true);
+        accounting.measure_all();
+    }
+    Outcome::Done
 }
 
 /// What an order takes: only as much as the pod is short, unless it is for `all`.
@@ -188,16 +198,7 @@ pub fn tidy(accounting: &Accounting, idle: Duration) {
         return;
     }
     if plain::has_unsettled() {
-        while_quiet(
-            accounting,
-            Lane::ACTIVE,
-            || true,
-            || {
-                plain::settle(accounting, true);
-                accounting.measure_all();
-                Outcome::Done
-            },
-        );
+        while_quiet(accounting, Lane::ACTIVE, || true, || settle(accounting));
     }
     if idle >= RING_KEPT && !accounting.books().residency.is_swapped() && moving::has_unused_ring() {
         let drop_ring = || {
