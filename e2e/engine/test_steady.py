@@ -144,6 +144,16 @@ def test_a_call_that_only_resembles_a_steady_one_gets_its_own_answer() -> None:
         shared(x.clone().requires_grad_(), y)
 
 
+@pytest.mark.parametrize("dtype", [str, object, "datetime64[D]", ">f4"])
+def test_an_array_that_is_not_of_plain_numbers_counts_in_each_steady_call(dtype: Any) -> None:
+    shared = gpuslice.share(Apply(lambda self, count, x: x * int(count.astype(int)[0])), name="odd")
+    two, three = (np.array([count]).astype(dtype) for count in (2, 3))
+    x = torch.randn(1, 8)
+    settle(shared, "odd", two, x)
+    assert_close(shared(three, x), x * 3)
+    assert_close(shared(two, x + 1), (x + 1) * 2)
+
+
 def test_a_change_to_an_equal_model_does_not_reach_this_ones_slot() -> None:
     local, x = mlp(), torch.randn(1, 8)
     first, second = (gpuslice.share(copy.deepcopy(local), name="equal") for _ in range(2))

@@ -77,7 +77,17 @@ def _prepare(leaves: tuple[Leaf, ...], *fields: Any) -> tuple[bytes, Placement]:
 class Call:
     """A call of `member` of the model's object `number`. The model itself is 0, and "" calls the object."""
 
-    __slots__ = ("_device", "_errors", "_outcome", "_owner", "_remote", "_sent", "flags", "parcel")
+    __slots__ = (
+        "_device",
+        "_errors",
+        "_outcome",
+        "_owner",
+        "_remote",
+        "_sent",
+        "flags",
+        "is_pickled",
+        "parcel",
+    )
 
     def __init__(
         self, owner: Owner, number: int, member: str, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -90,7 +100,10 @@ class Call:
         values: Sequence[Any] = (*args, *kwargs.values()) if kwargs else args
         leaves: Any = tuple(map(describe, values))
         has_twins = len(values) > 1 and len(set(map(id, values))) < len(values)
-        if None in leaves or has_twins or owner.hooks or member[:1] == OPERATION or len(values) > 64:
+        self.is_pickled = (
+            None in leaves or has_twins or bool(owner.hooks) or member[:1] == OPERATION or len(values) > 64
+        )
+        if self.is_pickled:
             self._pickle(number, member, args, kwargs)
             return
         self._sent = Sent(args, kwargs, values, None)

@@ -39,7 +39,7 @@ _all: weakref.WeakSet[CallSlot] = weakref.WeakSet()
 def outline(number: int, member: str, args: Sequence[Any]) -> tuple[Hashable, list[Array]]:
     """For a call of nothing but plain tensors on the host: what decides its layout, and their elements.
 
-    It takes a fraction of the time of a `Call`. Any other call's outline is None.
+    It takes a fraction of the time of a `Call`. Any other call's outline is None, or is never given a slot.
     """
     found: list[Any] = [number, member, modes()]
     arrays = []
@@ -167,7 +167,8 @@ class CallSlots:
         if not slot.call(call.parcel.arrays, timeout, began):
             return False
         call.finish(slot.results)
-        if key is not None and slot.read is not None:
+        # An array of strings or dates has an outline too, but its elements are in the pickle.
+        if key is not None and slot.read is not None and not call.is_pickled:
             self._outlined[key] = idle
         idle.append(slot)
         return True
