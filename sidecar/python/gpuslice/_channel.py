@@ -102,8 +102,10 @@ async def perform_async(share: int, call: Call, timeout: float | None) -> Any:
     loop = asyncio.get_running_loop()
     if loop not in _loops:
         # A semaphore refers to its loop, which is therefore never collected from here.
-        for closed in [other for other in _loops if other.is_closed()]:
-            _loops.pop(closed, None)
+        # Other threads may add theirs meanwhile, so this goes through a copy.
+        for other in [reference() for reference in _loops.keyrefs()]:
+            if other is not None and other.is_closed():
+                _loops.pop(other, None)
         _loops[loop] = asyncio.Semaphore(_MOST_OF_A_LOOP)
 
     async def exchange() -> None:
