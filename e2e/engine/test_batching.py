@@ -105,6 +105,58 @@ def test_a_model_that_cannot_be_shown_safe_runs_unbatched_and_status_says_why(na
     assert f"model {name} is not batched: " in command("status") and why in notes(name)
 
 
+class Listed:
+    def __init__(self, x):
+        self.x = x
+
+    def __getstate__(self):
+        return self.x.tolist()
+
+    def __setstate__(self, state):
+        self.x = torch.tensor(state)
+
+
+class Scaled:
+    def __init__(self, x):
+        self.x, self.scale = x, float(x.abs().max())
+
+    def __reduce__(self):
+        return Scaled, (self.x,)
+
+
+@pytest.mark.parametrize(
+    ("function", "sent", "read", "why"),
+    [
+        (lambda self, x: Listed(x * 2), lambda x: x, lambda result: result.x, "tolist()"),
+        (lambda self, given: given.x / given.scale, Scaled, lambda result: result, "abs()"),
+    ],
+    ids=["result", "argument"],
+)
+def test_what_pickling_reads_from_a_tensor_is_read_for_each_call(function, sent, read, why):
+    shared, calls = gpuslice.share(Apply(function), name="pickled"), list(map(sent, rows(8)))
+    for results in together(shared, calls):
+        assert_close(list(map(read, results)), [read(function(None, call)) for call in calls])
+    assert f"pickling of its arguments or results calls {why}" in notes("pickled")
+
+
+def test_a_recurrent_policy_is_batched_though_its_state_has_a_row_for_each_layer():
+    local = nn.GRU(8, 16, num_layers=2).eval()
+    shared = gpuslice.share(local, name="layers")
+    calls = [(torch.randn(1, 1, 8), torch.randn(2, 1, 16)) for _ in range(8)]
+    for results in together(shared, calls):
+        assert_close(results, [local(*call) for call in calls])
+    assert was_batched("layers")
+
+
+@pytest.mark.parametrize(("width", "batch"), [(8, None), (8, True), (1, True)])
+def test_calls_whose_rows_cannot_be_told_run_one_by_one_and_status_says_why(width, batch):
+    shared = gpuslice.share(lambda x, y: x @ y.T + x.ndim, name="ragged", batch=batch)
+    calls = [(np.random.rand(2, width), np.random.rand(3, width)) for _ in range(8)]
+    for results in together(shared, calls):
+        np.testing.assert_allclose(results, [x @ y.T + 2 for x, y in calls])
+    assert "is not batched: its tensors differ in their first axis" in notes("ragged")
+
+
 def test_a_models_output_appears_once_for_each_call(tmp_path):
     def log(self, x):
         with open(tmp_path / "log", "a") as file:

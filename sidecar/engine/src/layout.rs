@@ -138,6 +138,12 @@ impl Layout {
         u32::try_from(*length).ok().filter(|length| shared && *length > 0)
     }
 
+    /// Whether its leaves have no axis of rows, or one row on different axes, as a recurrent network's may.
+    fn is_one_example(&self) -> bool {
+        let may_have_one_row = |leaf: &Leaf| self.common(0).is_none() && leaf.shape[..2].contains(&1);
+        self.leaves.iter().all(|leaf| leaf.shape.len() <= 1 || may_have_one_row(leaf))
+    }
+
     /// Takes the length that all leaves have along `axis` out of the template.
     fn free(&mut self, axis: usize, symbol: i64) -> u32 {
         let Some(length) = self.common(axis) else { return 0 };
@@ -155,7 +161,7 @@ impl Shape {
         let (mut rows, mut length) = (0, 0);
         let is_plain = |leaf: &Leaf| ["tensor", "array"].contains(&&*leaf.kind) && !leaf.shape.contains(&0);
         if size > 0 && template.leaves.iter().all(is_plain) {
-            template.stacked = template.leaves.iter().all(|leaf| leaf.shape.len() <= 1);
+            template.stacked = template.is_one_example();
             if template.stacked {
                 template.leaves.iter_mut().for_each(|leaf| leaf.shape.insert(0, 1));
             }
@@ -202,6 +208,8 @@ mod tests {
         assert_ne!(shape(&[&[8]], false).key, shape(&[&[1, 8]], false).key);
         assert_eq!(shape(&[&[8], &[]], false).rows, 1);
         assert_eq!(shape(&[&[2, 8], &[3, 8]], false).rows, 0);
+        assert_eq!(shape(&[&[1, 1, 8], &[2, 1, 16], &[]], false).rows, 1);
+        assert_eq!(shape(&[&[5, 1, 8], &[5, 1, 16]], false).rows, 5);
     }
 
     #[test]

@@ -104,7 +104,7 @@ class Direct:
             doubts.note_declared_run()
         if observer is not None:
             route.is_quiet = observer.is_quiet
-        if run.changed:
+        if run.changed or (route.calls == 1 and route.batch_refusal):
             self._model.report()
 
     def _make_room(self, route: Route, run: Run, observer: Any) -> bool:

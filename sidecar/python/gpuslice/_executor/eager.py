@@ -51,6 +51,8 @@ class Run:
         # Whether there is one caller, which has generators to hand over.
         self.may_ask = not route.is_named
         self._inputs = Flat(b"", (), ())
+        # What watches the pickles of a call that is being recorded.
+        self._pickling: Any = _NOTHING
 
     def receive(self, inputs: Flat) -> None:
         route, self._inputs = self._route, inputs
@@ -74,15 +76,17 @@ class Run:
         draws.thread.draws_on_host, draws.thread.may_ask = model.came_from_host, self.may_ask
         self.caller.warned = [] if self.may_ask and not route.is_operation else None
         frameworks.prepare_thread()
+        self._pickling = getattr(observer, "pickling", _NOTHING)
         try:
             hooks: Sequence[Any] = ()
             if route.places is None:
-                received.args, received.kwargs, hooks = received.fill(
-                    self._inputs.structure,
-                    model.scope,
-                    self.caller.resolve,
-                    is_watched=not route.is_operation,
-                )
+                with self._pickling:
+                    received.args, received.kwargs, hooks = received.fill(
+                        self._inputs.structure,
+                        model.scope,
+                        self.caller.resolve,
+                        is_watched=not route.is_operation,
+                    )
             else:
                 received.args, received.kwargs = route.arguments(self.values)
             target = self._parts.find(route.number)
@@ -175,7 +179,8 @@ class Run:
 
         flattener = Flattener(scope, refer)
         try:
-            flat = flattener.flatten(value.value if type(value) is operations.Copy else value)
+            with self._pickling:
+                flat = flattener.flatten(value.value if type(value) is operations.Copy else value)
         except Exception as error:
             for patch in self.patches:
                 if not can_pickle(patch, scope):

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuslice._executor.failures import Refused
 from gpuslice._executor.requests import Request
-from gpuslice._executor.route import Route
+from gpuslice._executor.route import RAGGED, Route
 from gpuslice._layout import Leaf
 from gpuslice._structure import Flat
 from gpuslice._tensors import to_array
@@ -17,6 +17,8 @@ from gpuslice._tensors import to_array
 
 def join(route: Route, requests: Sequence[Request]) -> Flat:
     """Single examples gain an axis."""
+    if route.layout.stacked and any(len(leaf.shape) > 2 for leaf in route.layout.leaves):
+        raise Refused(RAGGED)
     each = [route.layout.placement(r.rows, r.length).views(r.segment.memory) for r in requests]
     arrays = [np.concatenate(parts) for parts in zip(*each)]
     leaves = tuple(leaf._replace(shape=array.shape) for leaf, array in zip(route.layout.leaves, arrays))

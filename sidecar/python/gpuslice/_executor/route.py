@@ -22,6 +22,7 @@ _MOST_PATIENCE = 256
 _MOST_WAYS = 4
 # A model is said to keep state once this many calls in a row have changed it. Fewer may fill a cache.
 _STATEFUL = 3
+RAGGED = "its tensors differ in their first axis"
 
 
 class Terms(NamedTuple):
@@ -166,6 +167,14 @@ class Route:
     @property
     def refusal(self) -> str:
         return "its calls change its state" if self.changing_calls >= _STATEFUL else self._refusal
+
+    @property
+    def batch_refusal(self) -> str:
+        """The sidecar never puts calls together if it cannot count their rows."""
+        first_axes = {leaf.shape[:1] for leaf in self.layout.leaves if leaf.kind in ("tensor", "array")}
+        if len(first_axes) > 1 and not self.is_operation:
+            return RAGGED
+        return "" if self.is_concatenated else self.refusal
 
     def forget(self, only_stale: bool) -> set[Program]:
         """The model has changed. Returns the programs that may no longer stand in for it."""

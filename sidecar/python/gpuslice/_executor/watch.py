@@ -137,7 +137,7 @@ class Watch:
             self._left -= 1
             if self._left < 0:
                 self._stop("a call runs too much Python")
-            elif not only_computes(function) and not _is_ours(frame):
+            elif not only_computes(function) and not is_ours(frame):
                 if function.__name__ in _READING:
                     self.refusal = self.refusal or f"it reads a tensor with {function.__name__}()"
                 else:
@@ -148,7 +148,7 @@ class Watch:
         sys.setprofile(self._usual)
 
 
-def _is_ours(frame: types.FrameType | None) -> bool:
+def is_ours(frame: types.FrameType | None) -> bool:
     """Whether this package is at work here, by itself or through PyTorch, and not the model."""
     while frame is not None and frame.f_globals.get("__name__", "").startswith(
         ("torch._ops", "torch.utils._python_d")

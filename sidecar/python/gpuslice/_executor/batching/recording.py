@@ -10,6 +10,7 @@ from typing import Any
 
 from gpuslice._executor import draws, kernels
 from gpuslice._executor.batching import analysis, padding
+from gpuslice._executor.batching.pickles import PickleWatch
 from gpuslice._executor.batching.program import Program
 from gpuslice._executor.batching.steps import Level, Memory, Recording, Step, Value, name_of
 from gpuslice._executor.eager import Run
@@ -156,7 +157,7 @@ class Recorder:
     """A context manager around one call of the model. It changes nothing in that call."""
 
     def __init__(self, state: State, inputs: list[Any]) -> None:
-        self._state, self._watch = state, Watch()
+        self._state, self._watch, self.pickling = state, Watch(), PickleWatch()
         self._refusal, self._depth = "", 0
         self._values: dict[int, tuple[Any, Value]] = {}
         self._given: dict[Value, Any] = {}
@@ -356,6 +357,7 @@ class Recorder:
                 run.has_other_tensors or not all(map(is_tensor, run.outputs)),
                 "it returns arrays or unusual tensors",
             ),
+            (self.pickling.refusal, self.pickling.refusal),
             (not fits_a_frame(results), "it returns too many objects"),
         ]:
             if is_so:
