@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import ctypes
 import enum
 import functools
 import os
@@ -15,6 +16,7 @@ import torch
 from nets import Apply, mlp
 from tools import ON_CARD, assert_close, assert_same_answers, entry, status, together, wait_until
 from torch import nn
+from torch.optim.sgd import sgd
 
 
 def forward(self, x):
@@ -162,12 +164,78 @@ def counting_by_class():
     return Counter()
 
 
-def counting_through_numpy(size):
+def counting_through_numpy(size, view=lambda tensor: tensor.numpy()):
     def count(self):
-        self.weight.detach().numpy()[-1] += 1
+        view(self.weight.detach())[-1] += 1
         return int(self.weight[-1])
 
     return Apply(count, weight=nn.Parameter(torch.zeros(size)))
+
+
+def counting_in_a_locked_array():
+    table = np.zeros(1000)
+    table.flags.writeable = False
+    head = table[:1]
+
+    def count():
+        assert not table.flags.writeable
+        table.flags.writeable = True
+        table[0] += 1
+        table.flags.writeable = False
+        return int(head[0])
+
+    return count
+
+
+def counting_through_a_new_view(self):
+    if not hasattr(self, "head"):
+        self.head = self.table[:1]
+    self.table += 1
+    return int(self.head[0])
+
+
+def counting_in_a_gradient(self):
+    with torch.enable_grad():
+        self.weight.sum().backward()
+    return int(self.weight.grad)
+
+
+def counting_frozen_weights(self):
+    next(each for each in self.weights if each.requires_grad).requires_grad_(False)
+    return sum(not each.requires_grad for each in self.weights)
+
+
+class Counting(torch.optim.SGD):
+    def __init__(self):
+        super().__init__([nn.Parameter(torch.zeros(1))])
+        self.calls = 0
+
+    def __call__(self):
+        self.calls += 1
+        return self.calls
+
+
+class Unseen(torch.optim.Optimizer):
+    """As another package's kernel does, it writes to a weight by its address."""
+
+    def step(self):
+        for weight in self.param_groups[0]["params"]:
+            ctypes.c_float.from_address(weight.data_ptr()).value += 1
+
+
+def counting_by_steps(step):
+    def count(self):
+        self.weight.grad = -torch.ones_like(self.weight)
+        step(self.weight)
+        self.weight.grad = None
+        return round(self.weight.item())
+
+    return Apply(count, weight=nn.Parameter(torch.zeros(1)))
+
+
+def step_with_no_optimizer(weight):
+    unused = {"weight_decay": 0, "momentum": 0, "dampening": 0, "nesterov": False, "maximize": False}
+    sgd([weight], [weight.grad], [None], fused=True, lr=1, **unused)
 
 
 def test_state_in_odd_places_survives_restarts():
@@ -177,8 +245,17 @@ def test_state_in_odd_places_survives_restarts():
         "tensor": counting_in_a_cache(4, lambda: torch.zeros(1)),
         "enum": counting_on_an_enum(),
         "class": counting_by_class(),
+        "locked": counting_in_a_locked_array(),
+        "view": Apply(counting_through_a_new_view, table=np.zeros(1000)),
+        "gradient": Apply(counting_in_a_gradient, weight=nn.Parameter(torch.zeros(1))),
+        "frozen": Apply(counting_frozen_weights, weights=nn.ParameterList(torch.zeros(3, 1).unbind())),
+        "optimizer": Counting(),
+        "fused": counting_by_steps(lambda weight: torch.optim.Adam([weight], lr=1, fused=True).step()),
+        "kernel": counting_by_steps(step_with_no_optimizer),
     }
-    if not ON_CARD:  # There, numpy() raises.
+    if not ON_CARD:  # There, the host cannot reach a weight.
+        models["dlpack"] = counting_through_numpy(1, lambda tensor: np.from_dlpack(tensor))
+        models["unseen"] = counting_by_steps(lambda weight: Unseen([weight], {}).step())
         models.update(small=counting_through_numpy(1), large=counting_through_numpy(1 << 19))
     shared = {name: gpuslice.share(model) for name, model in models.items()}
     for calls in (1, 2):
@@ -187,6 +264,13 @@ def test_state_in_odd_places_survives_restarts():
         assert not any(hasattr(model, "absent") for model in shared.values())
         crash()
     assert {name: model() for name, model in shared.items()} == dict.fromkeys(shared, 3)
+
+
+def test_a_large_read_only_table_cannot_be_changed_unseen():
+    table = np.zeros(1 << 14)
+    table.flags.writeable = False
+    with pytest.raises(gpuslice.ModelError, match="WRITEABLE"):
+        gpuslice.share(lambda: table.setflags(write=True))()
 
 
 def test_a_change_that_cannot_be_saved_is_never_silently_lost():

@@ -15,12 +15,17 @@ import numpy as np
 
 from gpuslice._tensors import is_tensor, loaded_torch, plain
 
+# A read-only array of up to this many bytes may be unlocked. A larger one is taken never to change.
+UNLOCKABLE = 64 << 10
+
 
 def hidden_state(value: Any) -> Any:
     """What an opaque object holds, in a form that `set_hidden_state` takes. It may raise."""
     if is_tensor(value):
         return plain(value)
-    if isinstance(value, (np.ndarray, bytearray, array.array)):
+    if isinstance(value, np.ndarray):
+        return copy.copy(value), value.flags.writeable
+    if isinstance(value, (bytearray, array.array)):
         return copy.copy(value)
     if isinstance(value, np.random.Generator):
         return value.bit_generator.state
@@ -34,11 +39,12 @@ def hidden_state(value: Any) -> Any:
     return state
 
 
-def set_hidden_state(value: Any, state: Any) -> None:
+def set_hidden_state(value: Any, state: Any, may_unlock: bool) -> None:
+    """Unless it `may_unlock`, a read-only array raises."""
     if is_tensor(value):
         value.data = state
     elif isinstance(value, np.ndarray):
-        value[...] = state
+        _set_array(value, *state, may_unlock=may_unlock)
     elif isinstance(value, (bytearray, array.array)):
         value[:] = state
     elif isinstance(value, np.random.Generator):
@@ -51,13 +57,29 @@ def set_hidden_state(value: Any, state: Any) -> None:
         value.__setstate__(state)
 
 
+def _set_array(target: Any, elements: Any, is_writable: bool, *, may_unlock: bool) -> None:
+    """numpy unlocks a view only after its base, and some writable arrays cannot be set writable."""
+    locked, each = [], target
+    while may_unlock and isinstance(each, np.ndarray) and not each.flags.writeable:
+        locked.append(each)
+        each = each.base
+    for each in reversed(locked):
+        each.flags.writeable = True
+    if target.flags.writeable or target.tobytes() != elements.tobytes():
+        target[...] = elements
+    for each in locked[1:] + [target] * (not is_writable):
+        each.flags.writeable = False
+
+
 def fingerprint(value: Any) -> tuple[int, object] | None:
     """How many bytes it takes to tell whether an opaque object has changed, and what to compare."""
     home, name = type(value).__module__, type(value).__name__
     if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        if not value.flags.writeable and not isinstance(value.base, np.ndarray):
+        is_locked = not value.flags.writeable and not isinstance(value.base, np.ndarray)
+        if is_locked and value.nbytes > UNLOCKABLE:
             return 0, None
-        return value.nbytes, (value.shape, zlib.crc32(np.asarray(value).ravel("K").view(np.uint8).data))
+        checksum = zlib.crc32(np.asarray(value).ravel("K").view(np.uint8).data)
+        return 0 if is_locked else value.nbytes, (value.shape, value.flags.writeable, checksum)
     if home == "itertools" or type(value) is types.GeneratorType:
         # A count shows where it is. Nothing shows whether the others have moved on.
         return 0, repr(value) if name == "count" else object()

@@ -44,6 +44,8 @@ _WITH_ONLY_ATTRIBUTES = (
 )
 # Python keeps its own books under these names.
 BOOKS = {"__warningregistry__", "__slotnames__", "__annotations__", "__builtins__", "__loader__", "__spec__"}
+# What a tensor that no operation has made holds outside its `__dict__`.
+OF_A_LEAF = ("requires_grad", "grad")
 PARTS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("__self__", "__func__"),
     types.BuiltinMethodType: ("__self__",),

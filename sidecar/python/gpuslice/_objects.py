@@ -14,7 +14,17 @@ from typing import Any
 import numpy as np
 
 from gpuslice._hidden import fingerprint, hidden_state, script_attributes
-from gpuslice._kinds import BOOKS, CACHED, CONTAINERS, PARTS, VALUES, is_constant, is_opaque, slot_names
+from gpuslice._kinds import (
+    BOOKS,
+    CACHED,
+    CONTAINERS,
+    OF_A_LEAF,
+    PARTS,
+    VALUES,
+    is_constant,
+    is_opaque,
+    slot_names,
+)
 from gpuslice._ownership import is_own, is_own_class, is_own_module
 from gpuslice._patches import Patch
 from gpuslice._scope import SCOPE
@@ -73,6 +83,8 @@ class Node:
             attributes = {name: held for name, held in attributes.items() if name not in BOOKS}
         elif _may_change_class(value):
             attributes["__class__"] = type(value)
+        if is_tensor(value) and value.is_leaf:
+            attributes.update({name: getattr(value, name) for name in OF_A_LEAF})
         if isinstance(value, dict):
             base = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
             return attributes, list(itertools.chain.from_iterable(base.items(value)))
@@ -217,6 +229,13 @@ class Graph:
         self._instances = [node.value for node in self.nodes.values() if "__class__" in node.attributes]
         self._classes = list(map(type, self._instances))
         self._held = list(itertools.chain.from_iterable(self._views))
+        self._leaves = [node.value for node in self.tensors if node.value.is_leaf]
+        self._of_leaves = list(self._read_leaves())
+
+    def _read_leaves(self) -> Iterator[Any]:
+        """Lazily, since asking for the gradient of a tensor that is no longer a leaf gives a warning."""
+        for name in ("is_leaf", *OF_A_LEAF):
+            yield from map(operator.attrgetter(name), self._leaves)
 
     def changes(self, opaque: Iterable[Node]) -> dict[Node, Change]:
         """What has changed since it was noted, but for tensors' elements and other opaque objects."""
@@ -226,6 +245,7 @@ class Graph:
             or list(map(len, self._views)) != self._lengths
             or list(map(type, self._instances)) != self._classes
             or not all(map(operator.is_, itertools.chain.from_iterable(self._views), self._held))
+            or (self._leaves and not all(map(operator.is_, self._read_leaves(), self._of_leaves)))
         ):
             found = {node: change for node in self.nodes.values() if (change := node.change())}
             if not found:

@@ -7,7 +7,8 @@ import types
 from typing import Any, NamedTuple
 
 from gpuslice._hidden import set_hidden_state
-from gpuslice._kinds import CONTAINERS, slot_names
+from gpuslice._kinds import CONTAINERS, OF_A_LEAF, slot_names
+from gpuslice._tensors import is_tensor
 
 
 class Patch(NamedTuple):
@@ -19,13 +20,18 @@ class Patch(NamedTuple):
     items: list[Any] | None
     hidden: tuple[Any, ...]
 
-    def apply(self) -> None:
+    def apply(self, may_unlock: bool = False) -> None:
         target = self.target
         is_direct = isinstance(target, (type, types.CellType))
+        of_a_leaf = OF_A_LEAF if is_tensor(target) else ()
+        # A gradient must have the type and the shape of the new elements.
+        if self.hidden and of_a_leaf:
+            set_hidden_state(target, self.hidden[0], may_unlock)
         for name in self.deleted:
-            (delattr if is_direct else object.__delattr__)(target, name)
+            if name not in of_a_leaf:
+                (delattr if is_direct else object.__delattr__)(target, name)
         for name, value in self.attributes.items():
-            if is_direct:
+            if is_direct or name in of_a_leaf:
                 setattr(target, name, value)
             elif name == "__class__" or name in slot_names(type(target)):
                 object.__setattr__(target, name, value)
@@ -33,8 +39,8 @@ class Patch(NamedTuple):
                 vars(target)[name] = value
         if self.items is not None:
             _set_items(target, self.items)
-        if self.hidden:
-            set_hidden_state(target, *self.hidden)
+        if self.hidden and not of_a_leaf:
+            set_hidden_state(target, self.hidden[0], may_unlock)
 
 
 def _set_items(target: Any, items: list[Any]) -> None:

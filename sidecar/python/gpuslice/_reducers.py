@@ -49,6 +49,9 @@ def reduce(value: Any, by_value: Callable[[Any], bool]) -> Reduced | None:
     if kind is getattr(loaded_torch(), "Generator", None):
         # Its own pickle has a tensor, which would be moved to the card with the others.
         return _generator, (str(value.device), value.get_state().numpy().tobytes())
+    if getattr(getattr(kind, "__getstate__", None), "__module__", "") == "torch.optim.optimizer":
+        # Its own pickle drops all that a subclass has added. A scheduler's `step` refers to the original.
+        return _blank, (kind,), {name: held for name, held in vars(value).items() if name != "step"}
     if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
         return importlib.import_module, (value.__name__,)
     return _module(value) if is_module(value) and not hasattr(kind, "_is_outside") else None

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuslice._hidden import UNLOCKABLE
 from gpuslice._reducers import Reduced
 from gpuslice._tensors import bytes_of
 
@@ -23,7 +24,7 @@ class Views:
         self.met.append(array)
         _, home = (self._homes or {}).get(id(array), (None, None))
         if home is None:
-            return None if array.flags.writeable else (_read_only, (array.copy(),))
+            return None if array.flags.writeable else (_locked, (array.copy("K"),))
         is_array = isinstance(home, np.ndarray)
         offset = array.ctypes.data - (home.ctypes.data if is_array else home.data_ptr())
         place = array.shape, array.dtype, offset, array.strides
@@ -54,7 +55,9 @@ class Views:
 
 def _whole(array: Any) -> Any:
     base = array.base
-    return base if type(base) is np.ndarray and base.flags.forc and base.flags.writeable else array
+    if type(base) is not np.ndarray or not base.flags.forc:
+        return array
+    return base if base.flags.writeable or base.nbytes <= UNLOCKABLE else array
 
 
 def _span(array: Any) -> tuple[int, int]:
@@ -68,6 +71,11 @@ def _view(home: Any, place: tuple[Any, ...], is_writable: bool) -> Any:
     view: Any = np.ndarray(shape, dtype, home.ravel("K") if is_array else home.cpu().numpy(), offset, strides)
     # A write could not reach a tensor that has moved to the card.
     return view if is_writable and (is_array or not home.is_cuda) else _read_only(view)
+
+
+def _locked(array: Any) -> Any:
+    """numpy refuses to unlock an array that lies in a pickle's bytes. A large one is left so."""
+    return _read_only(array.copy("K") if array.nbytes <= UNLOCKABLE else array)
 
 
 def _read_only(array: Any) -> Any:

@@ -8,7 +8,7 @@ import sys
 import threading
 from typing import Any
 
-from gpuslice._executor import caches, doubts, draws, logs, state, surroundings
+from gpuslice._executor import caches, doubts, draws, logs, optimizers, state, surroundings
 from gpuslice._tensors import loaded_torch, note_torch
 
 _is_ready = False
@@ -41,7 +41,7 @@ def _prepare(torch: Any) -> None:
     global _is_ready
     if not _is_ready:
         note_torch(torch)
-        for part in (draws, state, surroundings):
+        for part in (draws, optimizers, state, surroundings):
             part.prepare_torch(torch)
         _is_ready = True
     prepare_thread()

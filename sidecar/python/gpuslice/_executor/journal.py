@@ -10,6 +10,8 @@ import io
 import types
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from gpuslice import _archive, _held
 from gpuslice._archive import STORAGE, Archive
 from gpuslice._executor.state import State
@@ -18,6 +20,7 @@ from gpuslice._pickling import Pickler, Unpickler
 from gpuslice._reducers import Made
 from gpuslice._scope import SCOPE, Scope
 from gpuslice._tensors import best_device, bytes_of
+from gpuslice._views import Views
 
 _KEPT = "kept"
 _MOST_FILES = 32
@@ -33,6 +36,9 @@ class _Pickler(Pickler):
         self._state = state
         # Those that no tensor of the model's has, such as a generator's state.
         self.extra: dict[int, Any] = {}
+        self._views = Views()
+        self._views.met += [each for each in state.objects.values() if type(each) is np.ndarray]
+        self._views.find(state.storages.values())
 
     def persistent_id(self, value: Any) -> Any:
         state = self._state
@@ -50,6 +56,8 @@ class _Pickler(Pickler):
         return STORAGE, number, dtype
 
     def reducer_override(self, value: Any) -> Any:
+        if type(value) is np.ndarray and (reduced := self._views.reduce(value)):
+            return reduced
         return _held.reduce(value, self.scope) or super().reducer_override(value)
 
     def own_globals(self, function: types.FunctionType, slots: dict[str, Any]) -> Made | None:
@@ -126,7 +134,7 @@ class Journal:
                 raise Unrestorable
         patches, new, changes, cached = unpickler.load()
         for patch in patches:
-            patch.apply()
+            patch.apply(may_unlock=True)
         state.objects.update(new)
         state.next_number = unpickler.load()
         state.scan()

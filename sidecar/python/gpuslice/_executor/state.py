@@ -208,22 +208,28 @@ class State:
         self._compared, self._elements = {}, []
 
 
-def prepare_torch(torch: Any) -> None:
-    """A write through `.data` or `.numpy()` then counts as one to the tensor."""
-    usual, usual_numpy = torch.Tensor.data, torch.Tensor.numpy
-
-    @functools.wraps(usual_numpy)
-    def numpy(tensor: Any, *args: Any, **kwargs: Any) -> Any:
-        array = usual_numpy(tensor, *args, **kwargs)
+def _exposing(usual: Any) -> Any:
+    @functools.wraps(usual)
+    def expose(tensor: Any, *args: Any, **kwargs: Any) -> Any:
+        array = usual(tensor, *args, **kwargs)
         storage = tensor.untyped_storage()
         if (state := _holders.get(storage._cdata)) is not None:
             state.expose(storage)
         return array
 
+    return expose
+
+
+def prepare_torch(torch: Any) -> None:
+    """A write through `.data`, `.numpy()` or DLPack then counts as one to the tensor."""
+    usual = torch.Tensor.data
+
     def assign(tensor: Any, value: Any) -> None:
         Rebindings.count += 1
         usual.__set__(tensor, value)
 
-    torch.Tensor.numpy = numpy
+    torch.Tensor.numpy, torch.Tensor.__dlpack__ = map(
+        _exposing, (torch.Tensor.numpy, torch.Tensor.__dlpack__)
+    )
     torch.Tensor.data = property(torch.Tensor.detach, assign)
     torch.nn.parameter.UninitializedTensorMixin.data = property(usual.__get__, assign)
