@@ -215,3 +215,22 @@ def test_a_module_says_whether_it_wants_arrays_where_that_matters():
     assert gpuslice.share(spread, tensors=True)(x) == pytest.approx(spread(torch.from_numpy(x)))
     with pytest.raises(TypeError, match="arrays=True"):
         gpuslice.share(Apply(lambda self, x: torch.from_numpy(x)))(x)
+
+
+def test_a_module_that_the_call_converts_is_converted_for_its_caller():
+    layer = torch.nn.Linear(1, 1)
+    weight, before = layer.weight, layer.weight.item()
+    gpuslice.share(lambda layer: layer.double() and None)(layer)
+    assert (layer.weight is weight, weight.dtype, weight.item()) == (True, torch.float64, before)
+
+
+def test_a_gradient_is_written_back_but_never_over_one_that_was_not_sent():
+    def differentiate(layer):
+        with torch.enable_grad():
+            (layer.weight * 3).sum().backward()
+
+    shared, layer = gpuslice.share(differentiate), torch.nn.Linear(1, 1)
+    shared(layer)
+    with pytest.raises(gpuslice.InvalidCall, match="gradient in argument 1"):
+        shared(layer)
+    assert layer.weight.grad.item() == 3

@@ -205,6 +205,26 @@ def counting_frozen_weights(self):
     return sum(not each.requires_grad for each in self.weights)
 
 
+def counting_beside_a_stale_gradient(self):
+    if self.weight.grad is None:
+        self.weight.grad = torch.zeros_like(self.weight)
+    self.weight.data = self.weight.new_zeros(len(self.weight) + 1)
+    return len(self.weight) - 1
+
+
+def counting_through_a_kept_view(self):
+    self.head = self.weight[:1]
+    self.weight += 1
+    return int(self.head)
+
+
+def counting_in_a_lazy_layer(self):
+    if type(self.layer) is nn.LazyLinear:
+        self.layer(torch.ones(1, device=self.layer.weight.device))
+        self.layer.bias.zero_()
+    return int(self.layer.bias.add_(1)) * self.layer.weight.numel()
+
+
 class Counting(torch.optim.SGD):
     def __init__(self):
         super().__init__([nn.Parameter(torch.zeros(1))])
@@ -249,6 +269,9 @@ def test_state_in_odd_places_survives_restarts():
         "view": Apply(counting_through_a_new_view, table=np.zeros(1000)),
         "gradient": Apply(counting_in_a_gradient, weight=nn.Parameter(torch.zeros(1))),
         "frozen": Apply(counting_frozen_weights, weights=nn.ParameterList(torch.zeros(3, 1).unbind())),
+        "stale": Apply(counting_beside_a_stale_gradient, weight=nn.Parameter(torch.zeros(1))),
+        "kept": Apply(counting_through_a_kept_view, weight=nn.Parameter(torch.zeros(2))),
+        "lazy": Apply(counting_in_a_lazy_layer, layer=nn.LazyLinear(1)),
         "optimizer": Counting(),
         "fused": counting_by_steps(lambda weight: torch.optim.Adam([weight], lr=1, fused=True).step()),
         "kernel": counting_by_steps(step_with_no_optimizer),

@@ -82,6 +82,12 @@ class Sent:
     def take(self, outcome: Outcome) -> None:
         for number, value in outcome.rewritten:
             self._check_writable(self.originals[number], value)
+        for patch in outcome.patches:
+            if is_tensor(patch.target) and "grad" in patch.attributes and patch.target.grad is not None:
+                where = argument_with(patch.target, self.args, self.kwargs)
+                raise InvalidCall(
+                    f"the call set a gradient in {where}, whose own was not sent; clear that first"
+                )
         for number, value in outcome.rewritten:
             _overwrite(self.originals[number], value)
         for patch in outcome.patches:
@@ -227,9 +233,7 @@ class Received:
         self._places = {
             id(each): place for place, each in self._filled.items() if id(each) in self._graph.nodes
         }
-        self._versions = [
-            (node, _version(node.value)) for node in self._graph.tensors if not is_dense(node.value)
-        ]
+        self._marks = [(node, _mark(node.value)) for node in self._graph.tensors]
         return value
 
     def changes(self) -> tuple[list[Patch], list[tuple[int, Any]]]:
@@ -242,9 +246,7 @@ class Received:
 
     def _patches(self, graph: Graph) -> list[Patch]:
         changes = graph.changes((*graph.opaque, *self._sealed))
-        changes.update(
-            {node: Change(hidden=True) for node, was in self._versions if _version(node.value) != was}
-        )
+        changes.update({node: Change(hidden=True) for node, was in self._marks if _mark(node.value) != was})
         # The sender may have pickled a stand-in for an object, so each holder is pointed at it again.
         for node in list(changes):
             while node.parent is not None:
@@ -257,7 +259,7 @@ class Received:
 
     def _patch(self, node: Node, change: Change) -> Patch:
         try:
-            if change.hidden and is_tensor(node.value):
+            if change.hidden and is_tensor(node.value) and not is_dense(node.value):
                 raise TypeError("it is not a dense tensor")
             return (Change(hidden=True) if node in self._sealed else change).patch(node.value)
         except Exception as error:
@@ -272,5 +274,8 @@ class Received:
         return self._leaves.get(id(value)) if place is None else (OBJECT, place)
 
 
-def _version(tensor: Any) -> int:
+def _mark(tensor: Any) -> int:
+    """A parameter's elements are in a leaf, which is watched, until its `.data` is assigned."""
+    if is_dense(tensor):
+        return int(tensor.untyped_storage()._cdata)
     return 0 if tensor.is_inference() else int(tensor._version)

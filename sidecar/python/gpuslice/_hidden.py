@@ -59,6 +59,8 @@ def set_hidden_state(value: Any, state: Any, may_unlock: bool) -> None:
 
 def _set_array(target: Any, elements: Any, is_writable: bool, *, may_unlock: bool) -> None:
     """numpy unlocks a view only after its base, and some writable arrays cannot be set writable."""
+    if not (target.flags.writeable or is_writable) and target.tobytes() == elements.tobytes():
+        return
     locked, each = [], target
     while may_unlock and isinstance(each, np.ndarray) and not each.flags.writeable:
         locked.append(each)

@@ -83,7 +83,7 @@ class Node:
             attributes = {name: held for name, held in attributes.items() if name not in BOOKS}
         elif _may_change_class(value):
             attributes["__class__"] = type(value)
-        if is_tensor(value) and value.is_leaf:
+        if is_tensor(value) and _is_leaf(value):
             attributes.update({name: getattr(value, name) for name in OF_A_LEAF})
         if isinstance(value, dict):
             base = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
@@ -110,6 +110,11 @@ class Node:
         }
         has_other_items = items is not None and not _same(tuple(old_items), tuple(items))
         return Change(names, has_other_items) if names or has_other_items else None
+
+
+def _is_leaf(tensor: Any) -> bool:
+    """A view is left out, since asking it may raise once its base has been written."""
+    return tensor._base is None and bool(tensor.is_leaf)
 
 
 def _may_change_class(value: Any) -> bool:
@@ -229,7 +234,7 @@ class Graph:
         self._instances = [node.value for node in self.nodes.values() if "__class__" in node.attributes]
         self._classes = list(map(type, self._instances))
         self._held = list(itertools.chain.from_iterable(self._views))
-        self._leaves = [node.value for node in self.tensors if node.value.is_leaf]
+        self._leaves = [node.value for node in self.tensors if _is_leaf(node.value)]
         self._of_leaves = list(self._read_leaves())
 
     def _read_leaves(self) -> Iterator[Any]:

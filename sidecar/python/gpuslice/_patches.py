@@ -24,14 +24,18 @@ class Patch(NamedTuple):
         target = self.target
         is_direct = isinstance(target, (type, types.CellType))
         of_a_leaf = OF_A_LEAF if is_tensor(target) else ()
-        # A gradient must have the type and the shape of the new elements.
+        # A gradient is checked against the new elements, and those must be floats while one is required.
         if self.hidden and of_a_leaf:
+            if "requires_grad" in self.attributes:
+                target.requires_grad = False
             set_hidden_state(target, self.hidden[0], may_unlock)
         for name in self.deleted:
             if name not in of_a_leaf:
                 (delattr if is_direct else object.__delattr__)(target, name)
         for name, value in self.attributes.items():
-            if is_direct or name in of_a_leaf:
+            if name == "grad" and of_a_leaf:
+                _set_gradient(target, value)
+            elif is_direct or name in of_a_leaf:
                 setattr(target, name, value)
             elif name == "__class__" or name in slot_names(type(target)):
                 object.__setattr__(target, name, value)
@@ -41,6 +45,15 @@ class Patch(NamedTuple):
             _set_items(target, self.items)
         if self.hidden and not of_a_leaf:
             set_hidden_state(target, self.hidden[0], may_unlock)
+
+
+def _set_gradient(tensor: Any, gradient: Any) -> None:
+    """One from before an assignment to `.data` may no longer fit, and can get there only in the same way."""
+    try:
+        tensor.grad = gradient
+    except RuntimeError:
+        tensor.grad = tensor.new_empty(tensor.shape)
+        tensor.grad.data = gradient
 
 
 def _set_items(target: Any, items: list[Any]) -> None:

@@ -81,6 +81,10 @@ class _Unpickler(Unpickler):
         return _archive.typed(self._state.storages[reference[1]], reference[2])
 
 
+def _is_read_only(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and not value.flags.writeable
+
+
 class Journal:
     def __init__(self, state: State, scope: Scope) -> None:
         self._state, self._scope = state, scope
@@ -133,7 +137,8 @@ class Journal:
             else:
                 raise Unrestorable
         patches, new, changes, cached = unpickler.load()
-        for patch in patches:
+        # A read-only view may be one that cannot be unlocked, and needs nothing once its base is right.
+        for patch in sorted(patches, key=lambda patch: _is_read_only(patch.target)):
             patch.apply(may_unlock=True)
         state.objects.update(new)
         state.next_number = unpickler.load()

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import functools
+import itertools
 import operator
 import weakref
 import zlib
@@ -118,6 +119,7 @@ class State:
     def _scan_tensors(self) -> None:
         tensors = [node.value for node in self.graph.tensors]
         self._dense = [tensor for tensor in tensors if is_dense(tensor)]
+        self._lazy = list(filter(is_lazy, tensors))
         self._counted = [tensor for tensor in tensors if not (is_lazy(tensor) or tensor.is_inference())]
         known = {storage._cdata: number for number, storage in self.storages.items()}
         # For each storage, its number and the tensors in it.
@@ -186,6 +188,8 @@ class State:
     def _check_tensors(self, changes: dict[Node, Change], buffers_too: bool) -> set[int]:
         """The storages that were written. Tensors that now lie elsewhere are added to `changes`."""
         written, marks = set(), self._mark()
+        for tensor in itertools.filterfalse(is_lazy, self._lazy):
+            changes.setdefault(self.graph.nodes[id(tensor)], Change()).hidden = True
         if marks != self._marks:
             moved = [each for each, was in zip(self._dense, self._geometries) if _geometry(each) != was]
             for tensor, was, now in zip(self._counted, self._marks[0], marks[0]):
