@@ -78,6 +78,22 @@ def test_a_waiter_gets_the_memory_once_the_queued_work_has_ended(run, is_destroy
     assert busy.read(address) == 7
 
 
+def test_work_from_before_a_capture_is_waited_for_if_its_stream_is_destroyed_in_it(run):
+    busy = run.worker()
+    address, stream, end = busy.keep(GIB, 7), busy.cuStreamCreate(OUT, 1), busy.cuEventCreate(OUT, 0)
+    # With no stacks there is nothing to shrink, which would wait too.
+    busy.cuCtxSetLimit(0, 0)
+    busy.launch("sim_spin", 2000, stream=stream)
+    busy.cuEventRecord(end, stream)
+    busy.cuStreamBeginCapture_v2(stream, GLOBAL_CAPTURE)
+    busy.cuStreamDestroy_v2(stream)
+    waiter = run.worker()
+    waiter.free(waiter.allocate(GIB))
+    # It raises if the work has yet to end.
+    busy.cuEventQuery(end)
+    assert busy.read(address) == 7
+
+
 @pytest.mark.parametrize("share", [by_ipc, by_descriptor])
 def test_neither_side_of_shared_memory_is_parked(parking, share):
     owner, importer = parking.worker(), parking.worker()

@@ -104,7 +104,7 @@ pub(super) fn retire(accounting: &Accounting, address: u64, range: Range, wait: 
 }
 
 /// Waits for all queued work, and returns true. During a capture it cannot.
-fn wait_for_work(accounting: &Accounting) -> Result<bool> {
+pub fn wait_for_work(accounting: &Accounting) -> Result<bool> {
     WAITING.fetch_add(1, SeqCst);
     fence(SeqCst);
     let contexts: Option<Vec<Context>> = {

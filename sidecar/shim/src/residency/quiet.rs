@@ -9,6 +9,7 @@ use gpuslice_ledger::{Blocker, Outcome};
 
 use crate::accounting::Accounting;
 use crate::accounting::books::Place;
+use crate::backing::plain;
 use crate::driver::cuda::{Context, Relaxed, Stream};
 use crate::driver::events::Event;
 use crate::driver::table::Lane;
@@ -51,7 +52,14 @@ pub fn while_quiet(
         }
         let in_flight = has_queued_work(accounting, |_| true);
         accounting.slot.set_blocker(Blocker::InFlight, in_flight);
-        if in_flight { Outcome::Busy } else { work() }
+        if in_flight {
+            return Outcome::Busy;
+        }
+        if std::mem::take(&mut accounting.books().has_unseen_work) {
+            // After an error there is nothing left to wait for.
+            let _ = plain::wait_for_work(accounting);
+        }
+        work()
     })
 }
 
@@ -104,7 +112,9 @@ pub fn has_queued_work(accounting: &Accounting, chosen: impl Fn(Context) -> bool
 /// Keeps the work of a stream in sight, which is about to be destroyed. The caller has the lock on the handles.
 pub fn follow_to_its_end(accounting: &Accounting, stream: Stream, owner: Context) {
     let _relaxed = Relaxed::new();
-    if stream.is_capturing() || !stream.is_busy() {
+    let is_capturing = stream.is_capturing();
+    accounting.books().has_unseen_work |= is_capturing;
+    if is_capturing || !stream.is_busy() {
         return;
     }
     drop_passed_events(accounting);

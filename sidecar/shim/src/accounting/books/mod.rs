@@ -55,6 +55,8 @@ pub struct Books {
     pub streams: FxHashMap<Stream, Context>,
     /// For each stream that was destroyed while it had work, an event after that work.
     pub last_events: Vec<(events::Event, Context)>,
+    /// A stream was destroyed in a capture, when it could not be asked about its earlier work.
+    pub has_unseen_work: bool,
     /// The streams on which graph captures began that are still open, and whether there ever was one.
     pub captures: Vec<(Stream, Context)>,
     pub has_captured: bool,
