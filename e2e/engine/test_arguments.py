@@ -224,6 +224,12 @@ def test_a_module_that_the_call_converts_is_converted_for_its_caller():
     assert (layer.weight is weight, weight.dtype, weight.item()) == (True, torch.float64, before)
 
 
+def test_a_module_that_the_call_converts_and_freezes_is_frozen_too():
+    layer = torch.nn.Linear(1, 1)
+    gpuslice.share(lambda layer: layer.double().requires_grad_(False) and None)(layer)
+    assert (layer.weight.dtype, layer.weight.requires_grad) == (torch.float64, False)
+
+
 def test_a_gradient_is_written_back_but_never_over_one_that_was_not_sent():
     def differentiate(layer):
         with torch.enable_grad():

@@ -246,7 +246,9 @@ class Received:
 
     def _patches(self, graph: Graph) -> list[Patch]:
         changes = graph.changes((*graph.opaque, *self._sealed))
-        changes.update({node: Change(hidden=True) for node, was in self._marks if _mark(node.value) != was})
+        for node, was in self._marks:
+            if _mark(node.value) != was:
+                changes.setdefault(node, Change()).hidden = True
         # The sender may have pickled a stand-in for an object, so each holder is pointed at it again.
         for node in list(changes):
             while node.parent is not None:
