@@ -57,6 +57,9 @@ class Route:
         elif keywords is not None:
             self.places = [*range(len(leaves) - len(keywords)), *keywords]
         self.is_operation = self.member.startswith(OPERATION)
+        # The sidecar never puts calls together if it cannot count their rows.
+        first_axes = {leaf.shape[:1] for leaf in leaves if leaf.kind in ("tensor", "array")}
+        self.is_ragged = len(first_axes) > 1 and not self.is_operation
         self._wants_card = terms.wants_card and (not self.is_operation or self.member.startswith(LASTING))
         # Whether arrays become tensors, and whether the model has not said that it wants that.
         as_tensors = is_module(terms.target)
@@ -170,9 +173,7 @@ class Route:
 
     @property
     def batch_refusal(self) -> str:
-        """The sidecar never puts calls together if it cannot count their rows."""
-        first_axes = {leaf.shape[:1] for leaf in self.layout.leaves if leaf.kind in ("tensor", "array")}
-        if len(first_axes) > 1 and not self.is_operation:
+        if self.is_ragged:
             return RAGGED
         return "" if self.is_concatenated else self.refusal
 

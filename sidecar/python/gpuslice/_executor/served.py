@@ -10,7 +10,7 @@ from gpuslice._executor.graphs import Graphs
 from gpuslice._executor.journal import Journal
 from gpuslice._executor.link import Link
 from gpuslice._executor.loading import Loaded
-from gpuslice._executor.route import RAGGED, Route, Terms
+from gpuslice._executor.route import Route, Terms
 from gpuslice._executor.state import Changed, State
 from gpuslice._raised import headline
 from gpuslice._tensors import best_device, bytes_of, import_torch, is_module, loaded_torch
@@ -185,7 +185,7 @@ class Served:
             is_off = self.options["batch"] is False
             refusals = ["batch is off" if is_off else "it is in training mode; call eval()"]
         is_batched = self.batches and any(
-            route.is_concatenated or (route.programs() and route.batch_refusal != RAGGED) for route in routes
+            route.is_concatenated or (route.programs() and not route.is_ragged) for route in routes
         )
         notes = [f"is not batched: {refusal}" for refusal in refusals]
         notes += [note for route in routes for note in route.notes(self.batches, self.replays)]
