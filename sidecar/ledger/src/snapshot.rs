@@ -97,9 +97,14 @@ impl Process {
         rules.map(|rule| rule.gain(&self.on(card))).sum::<Bytes>().min(self.on(card).total)
     }
 
+    /// The most that the whole ladder could take off `card`.
+    pub fn movable_by_any_step(&self, card: usize) -> Bytes {
+        self.movable(card, &[Step::Shrink, Step::Swap, Step::Park])
+    }
+
     /// What no step can take off `card`.
     pub fn fixed(&self, card: usize) -> Bytes {
-        self.on(card).total - self.movable(card, &[Step::Shrink, Step::Swap, Step::Park])
+        self.on(card).total - self.movable_by_any_step(card)
     }
 
     /// What it needs of `card` to go on: what it holds, and what it waits for or else has away.

@@ -128,12 +128,16 @@ impl Accounting {
     /// Whether the pod's debt waits for this process. It does not if this has given all that it can, and the others
     /// can pay the rest.
     pub(super) fn withholds(&self, card: CardIndex) -> bool {
-        let (owed, processes) = (self.owed(card), self.pod.ledger.snapshot(card + 1).processes);
+        let owed = self.owed(card);
+        if owed.is_zero() {
+            return false;
+        }
+        let processes = self.pod.ledger.snapshot(card + 1).processes;
         let movable = |is_own: bool| -> Bytes {
             let chosen = processes.iter().filter(|process| (process.slot == self.slot.index()) == is_own);
-            chosen.map(|process| process.on(card).total - process.fixed(card)).sum()
+            chosen.map(|process| process.movable_by_any_step(card)).sum()
         };
-        !owed.is_zero() && (!movable(true).is_zero() || movable(false) < owed)
+        !movable(true).is_zero() || movable(false) < owed
     }
 
     /// What a process that is waiting for a turn must make room for. The pod's smaller processes go on meanwhile,

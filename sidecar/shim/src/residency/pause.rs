@@ -82,7 +82,7 @@ fn has_a_better_sibling(accounting: &Accounting) -> bool {
     let mut processes = snapshot.processes.iter();
     let own = processes.clone().find(|process| process.slot == accounting.slot.index()).map(rank);
     processes.any(|other| {
-        other.state.is_some() && other.fixed(CARD) < other.on(CARD).total && Some(rank(other)) > own
+        other.state.is_some() && !other.movable_by_any_step(CARD).is_zero() && Some(rank(other)) > own
     })
 }
 
