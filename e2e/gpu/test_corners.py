@@ -74,7 +74,7 @@ def test_pytorch_uses_its_own_cache_before_anyone_is_parked_but_not_inside_a_pri
     assert [run.counters()["reclaims"][step]["count"] for step in ("swap", "park")] == [0, 0]
     worker.do("torch.cuda.empty_cache(); pool = torch.cuda.MemPool()")
     worker.do(f"with torch.cuda.use_mem_pool(pool): held = block({2500 * MIB})")
-    assert run.entry(sibling)["cards"][0]["swapped"] > 0
+    assert run.swapped(sibling) > 0
 
 
 def test_a_sweep_does_not_deadlock_a_kernel_that_waits_for_a_later_launch(run):

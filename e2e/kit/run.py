@@ -99,6 +99,11 @@ class Run(Group):
         """What `status` says of a process, or None."""
         return next((entry for entry in self.status()["processes"] if entry["pid"] == child.pid), None)
 
+    def swapped(self, child: Process | None = None) -> int:
+        """The bytes that a process, or else the whole run, has swapped off the first card."""
+        holder = self.status() if child is None else self.entry(child)
+        return int(holder["cards"][0]["swapped"])
+
     def state(self, child: Process) -> str | None:
         return (self.entry(child) or {}).get("state")
 

@@ -12,10 +12,15 @@ EXPORTABLE = [1 | 1 << 32, 1, 0, 0]
 AS_DESCRIPTOR = 1
 
 
+def open_in(importer: Worker, owner: Worker, address: int) -> int:
+    """The importer's address for the owner's block."""
+    importer.begin(f"open_ipc({owner.cuIpcGetMemHandle([0] * 8, address)})")
+    return int(importer.end_call())
+
+
 def by_ipc(owner: Worker, importer: Worker, size: int) -> tuple[GiveBack, GiveBack]:
     address = owner.keep(size, 7)
-    importer.begin(f"open_ipc({owner.cuIpcGetMemHandle([0] * 8, address)})")
-    opened = importer.end_call()
+    opened = open_in(importer, owner, address)
     assert importer.read(opened) == 7
     return partial(owner.free, address), partial(importer.cuIpcCloseMemHandle, opened)
 

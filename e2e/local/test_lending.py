@@ -103,7 +103,7 @@ def test_a_swap_takes_only_what_the_owner_needs(simulate):
     addresses = [borrower.keep(128 * MIB, 7) for _ in range(6)]
     keep_working(borrower, addresses[0])
     worker = owner.busy_worker(512 * MIB)
-    assert 0 < card(run)["swapped"] < 768 * MIB and run.counters()["reclaims"]["park"]["count"] == 0
+    assert 0 < run.swapped() < 768 * MIB and run.counters()["reclaims"]["park"]["count"] == 0
     worker.kill()
     goes_on(borrower)
     assert list(map(borrower.read, addresses)) == [7] * 6

@@ -23,10 +23,6 @@ def forbid_a_park(worker):
     worker.cuIpcGetMemHandle([0] * 8, worker.allocate(2 * MIB))
 
 
-def swapped(run):
-    return run.status()["cards"][0]["swapped"]
-
-
 def test_a_shrunk_borrower_whose_allocation_waits_for_its_stacks_gives_way(machine):
     lender, run = machine.run(memory="1280Mi", lend="true"), machine.run(memory="600Mi", memory_limit="4Gi")
     borrower = run.worker()
@@ -38,7 +34,7 @@ def test_a_shrunk_borrower_whose_allocation_waits_for_its_stacks_gives_way(machi
     run.await_state(borrower, "waiting")
     owner = lender.worker()
     owner.allocate(512 * MIB)
-    assert swapped(run) > 0 and borrower.process.poll() is None
+    assert run.swapped() > 0 and borrower.process.poll() is None
 
 
 @pytest.mark.parametrize("call", ["allocation", "limit"])
@@ -80,7 +76,7 @@ def test_a_paused_borrower_needs_no_host_memory_for_what_it_already_has_there(ma
     run.await_state(borrower, "waiting")
     for size in (1900 * MIB, 300 * MIB):
         owner.allocate(size)
-        leave(4 * GIB - swapped(run))
+        leave(4 * GIB - run.swapped())
     owner.kill()
     borrower.end_call()
     assert list(map(borrower.read, kept)) == [7] * 6
@@ -95,7 +91,7 @@ def test_a_process_that_has_given_all_it_can_waits_for_a_sibling_that_is_slow_to
     # Longer than a process may keep memory that is owed.
     large.launch("sim_spin", 7500)
     owner.begin_allocating(1500 * MIB)
-    wait_until(lambda: run.entry(small)["cards"][0]["swapped"], "the small one to be swapped")
+    wait_until(lambda: run.swapped(small), "the small one to be swapped")
     assert small.read(address) == 7
     owner.end_call()
 
@@ -108,7 +104,7 @@ def test_a_request_that_no_turn_could_meet_does_not_shorten_the_next_pause(machi
     with pytest.raises(OutOfMemory):
         borrower.allocate(2000 * MIB)
     lender.set(lend="false")
-    wait_until(lambda: swapped(run), "a pause")
+    wait_until(run.swapped, "a pause")
     paused = run.counters()["paused_seconds"]
     borrower.begin_call("cuMemcpyDtoH_v2", OUT, kept[0], 4)
     wait_until(lambda: run.counters()["paused_seconds"] > paused + 2.5, "a pause longer than max-wait")

@@ -7,6 +7,7 @@ import pytest
 from kit import proc, takers
 from kit.commands import OWN_MOUNTS
 from kit.paths import GPUSLICE
+from kit.sharing import open_in
 from kit.sizes import CONTEXT, GIB, MIB, PAGE, STACKS, SWAP_STREAMS
 from kit.waiting import wait_for, wait_until
 from kit.worker import INVALID_VALUE, OUT, DriverError, OutOfMemory
@@ -27,10 +28,6 @@ mount --rbind "$1" /dev && shift 2 && exec "$@"
 @pytest.fixture
 def run(machine):
     return machine.run(memory=2 * GIB)
-
-
-def swapped(run, worker):
-    return run.entry(worker)["cards"][0]["swapped"]
 
 
 def marks(size):
@@ -54,22 +51,17 @@ def map_own(worker, size=SIZE):
     return handle, mark(worker, address, size)
 
 
-def open_in(importer, owner, address):
-    importer.begin(f"open_ipc({owner.cuIpcGetMemHandle([0] * 8, address)})")
-    return importer.end_call()
-
-
 @pytest.mark.parametrize("size", [SIZE, 5 * MIB + 4, 600 * MIB])
 @pytest.mark.parametrize("depth", ["swap", "park"])
 def test_plain_memory_comes_back_whole_and_is_charged_exactly(machine, run, size, depth):
     worker = run.worker()
     address, pages = mark(worker, worker.allocate(size), size), -(-size // PAGE) * PAGE
     run.reclaim(depth)
-    assert (run.state(worker), swapped(run, worker)) == ({"swap": "swapped", "park": "parked"}[depth], pages)
+    assert (run.state(worker), run.swapped(worker)) == ({"swap": "swapped", "park": "parked"}[depth], pages)
     assert run.await_exact() < CONTEXT
     assert is_marked(worker, address, size)
     context = run.await_exact() - pages
-    assert CONTEXT <= context <= CONTEXT + SWAP_STREAMS and swapped(run, worker) == 0
+    assert CONTEXT <= context <= CONTEXT + SWAP_STREAMS and run.swapped(worker) == 0
     counters = run.counters()
     assert counters["swap_out"]["bytes"] == counters["swap_in"]["bytes"] == pages
     assert "GB/s" in run.status_text() and "GB/s" in run.gpuslice("doctor").stdout
@@ -81,7 +73,7 @@ def test_a_waiter_gets_only_as_much_swapped_as_it_needs_and_nobody_is_parked(mac
     idle, waiter = run.worker(), run.worker()
     blocks = [mark(idle, idle.allocate(SIZE), SIZE) for _ in range(12)]
     wanted = waiter.allocate(GIB - 4 * SIZE)
-    assert 0 < swapped(run, idle) <= 5 * SIZE
+    assert 0 < run.swapped(idle) <= 5 * SIZE
     assert run.counters()["reclaims"]["park"]["count"] == 0
     mark(waiter, wanted, SIZE)
     assert all(is_marked(idle, block, SIZE) for block in blocks) and is_marked(waiter, wanted, SIZE)
@@ -94,7 +86,7 @@ def test_a_swap_takes_nothing_from_a_budget_that_is_full(machine, run):
     run.set_budget(CONTEXT // 2)
     run.reclaim("swap")
     # The command does not wait for a swap that the sidecar has begun.
-    wait_for(lambda: swapped(run, worker), 2 * GIB - CONTEXT)
+    wait_for(lambda: run.swapped(worker), 2 * GIB - CONTEXT)
     run.set_budget(2 * GIB)
     assert is_marked(worker, address, SIZE) and machine.peak() == 2 * GIB
 
@@ -132,7 +124,7 @@ def test_the_programs_own_mappings_move_and_its_handles_stay_good(machine, run):
     (kept, first), (released, second) = map_own(worker), map_own(worker)
     worker.cuMemRelease(released)
     run.reclaim("swap")
-    assert swapped(run, worker) == 2 * SIZE
+    assert run.swapped(worker) == 2 * SIZE
     assert is_marked(worker, first, SIZE) and is_marked(worker, second, SIZE)
     again = takers.map_handle(worker, kept, SIZE)
     worker.cuMemSetAccess(again, SIZE, READ_WRITE, 1)
@@ -153,7 +145,7 @@ def test_what_is_exported_or_cannot_be_read_stays(run):
     takers.created(worker, SIZE), takers.mapped(worker, SIZE)
     worker.allocate(PAGE)
     run.reclaim("park")
-    assert (run.state(worker), swapped(run, worker)) == ("swapped", PAGE)
+    assert (run.state(worker), run.swapped(worker)) == ("swapped", PAGE)
 
 
 def test_plain_memory_does_not_pass_for_a_mapping(run):
@@ -229,7 +221,7 @@ def test_with_no_host_memory_a_process_stays_on_the_card(run):
     worker.do("import resource; size = int(open('/proc/self/statm').read().split()[0]) * 4096")
     worker.do(f"resource.setrlimit(resource.RLIMIT_AS, (size + {256 * MIB}, -1))")
     run.reclaim("swap")
-    assert swapped(run, worker) == 0 and is_marked(worker, address, SIZE)
+    assert run.swapped(worker) == 0 and is_marked(worker, address, SIZE)
 
 
 def test_a_partly_swapped_waiter_lets_go_of_the_rest_for_one_that_is_working(machine):
@@ -238,7 +230,7 @@ def test_a_partly_swapped_waiter_lets_go_of_the_rest_for_one_that_is_working(mac
     blocks = [mark(first, first.allocate(SIZE), SIZE) for _ in range(14)]
     second.allocate(600 * MIB)
     second.launch("sim_spin", 600_000)
-    assert 0 < swapped(run, first) < 14 * SIZE
+    assert 0 < run.swapped(first) < 14 * SIZE
     first.begin_call("cuMemcpyDtoH_v2", OUT, blocks[0], 4)
     run.await_state(first, "waiting")
     second.allocate(500 * MIB)
@@ -255,12 +247,12 @@ def test_a_waiter_comes_in_while_its_victim_goes_out_but_for_one_piece(machine, 
     victim = faulty(unmaps=7)
     theirs = [mark(victim, victim.allocate(SIZE), SIZE) for _ in range(16)]
     waiter.begin_call("cuMemcpyDtoH_v2", OUT, blocks[-1], 4)
-    wait_for(lambda: (swapped(run, waiter), swapped(run, victim)), (SIZE, 7 * SIZE))
+    wait_for(lambda: (run.swapped(waiter), run.swapped(victim)), (SIZE, 7 * SIZE))
     wait_until(lambda: "State:\tT" in proc.read(victim.pid, "status"), "the victim to stop")
     os.kill(victim.pid, fate)
     assert waiter.end_call() == 1 and all(is_marked(waiter, block, SIZE) for block in blocks)
     if fate == signal.SIGCONT:
-        assert swapped(run, victim) < 14 * SIZE and all(is_marked(victim, block, SIZE) for block in theirs)
+        assert run.swapped(victim) < 14 * SIZE and all(is_marked(victim, block, SIZE) for block in theirs)
     assert machine.peak() <= 2 * GIB and run.counters()["refusals"] == 0
     run.await_exact()
 
@@ -269,7 +261,7 @@ def test_after_a_failed_copy_out_a_process_is_still_on_the_card(run, faulty):
     worker = faulty(copy="cuMemcpyDtoHAsync_v2")
     address = mark(worker, worker.allocate(SIZE), SIZE)
     run.reclaim("swap")
-    assert swapped(run, worker) == 0 and is_marked(worker, address, SIZE)
+    assert run.swapped(worker) == 0 and is_marked(worker, address, SIZE)
 
 
 def test_a_failed_copy_in_fails_one_call_and_loses_nothing(run, faulty):
@@ -278,7 +270,7 @@ def test_a_failed_copy_in_fails_one_call_and_loses_nothing(run, faulty):
     run.reclaim("swap")
     with pytest.raises(DriverError):
         worker.read(address)
-    assert swapped(run, worker) == SIZE and is_marked(worker, address, SIZE)
+    assert run.swapped(worker) == SIZE and is_marked(worker, address, SIZE)
     run.await_exact()
 
 
@@ -287,7 +279,7 @@ def test_a_process_swaps_again_after_its_context_has_been_reset(run):
     for _ in range(2):
         address = mark(worker, worker.allocate(SIZE), SIZE)
         run.reclaim("swap")
-        assert swapped(run, worker) == SIZE and is_marked(worker, address, SIZE)
+        assert run.swapped(worker) == SIZE and is_marked(worker, address, SIZE)
         worker.cuDevicePrimaryCtxReset_v2(0)
         worker.use(0)
 
@@ -386,7 +378,7 @@ def test_it_is_on_by_default_only_where_it_is_safe(simulate, settings, swaps):
     worker = run.worker()
     worker.allocate(SIZE)
     run.gpuslice("reclaim", "--force")
-    assert (run.status()["swap"], swapped(run, worker)) == (swaps, SIZE * swaps)
+    assert (run.status()["swap"], run.swapped(worker)) == (swaps, SIZE * swaps)
 
 
 @pytest.mark.parametrize(
@@ -404,7 +396,7 @@ def test_a_container_with_an_rdma_adapter_swaps_only_if_asked_to(machine, tmp_pa
     worker = run.worker(under=under)
     worker.allocate(SIZE)
     run.park(worker)
-    assert swapped(run, worker) == SIZE * swaps
+    assert run.swapped(worker) == SIZE * swaps
     assert ("RDMA or GDRCopy device" in run.execute(*under, GPUSLICE, "doctor").stdout) != swaps
 
 
@@ -413,7 +405,7 @@ def test_zeroes_take_no_host_memory(run):
     address = mark(worker, worker.allocate(GIB), GIB)
     run.reclaim("swap")
     resident = int(proc.read(worker.pid, "statm").split()[1]) * 4096
-    assert swapped(run, worker) == GIB and resident < GIB // 4 and is_marked(worker, address, GIB)
+    assert run.swapped(worker) == GIB and resident < GIB // 4 and is_marked(worker, address, GIB)
 
 
 @pytest.mark.parametrize("flag", ["--cards=2", "--reclaim=caches"])
